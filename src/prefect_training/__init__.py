@@ -1,0 +1,1 @@
+"""Run training work once, on a laptop, a Slurm cluster or SageMaker."""

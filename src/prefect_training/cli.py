@@ -1,0 +1,37 @@
+"""The `prefect-training` command. It imports only the subcommand asked for, so the light ones start at once."""
+
+import sys
+from importlib import import_module
+
+from prefect_training.errors import InvalidInput, explained_exit
+
+# Each module has `main(argv: list[str]) -> None`.
+COMMANDS = {
+    "hpo": ("flows.hpo", "Tune a training script and fetch the best model."),
+    "train": ("flows.train", "Train one model, on one node or many."),
+    "job": ("flows.job", "Run a command or a batch script once."),
+    "coco": ("flows.coco", "Unpack and check a COCO data set on the compute."),
+    "benchmark": ("flows.benchmark", "Measure the cluster, plot it and name the slow links."),
+    "unarchive": ("archive.command", "Unpack archives, all or nothing."),
+    "check-coco": ("coco.command", "Say what is wrong with a COCO data set."),
+    "plot": ("benchmarks.command", "Plot existing benchmark results."),
+    "jobs": ("tasks.jobs_command", "List jobs, read their logs or cancel them."),
+}
+
+
+def usage() -> str:
+    rows = "\n".join(f"  {name:<12}{summary}" for name, (_, summary) in COMMANDS.items())
+    return f"Usage: prefect-training COMMAND [--help]\n\n{rows}"
+
+
+def main(argv: list[str] | None = None) -> None:
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    with explained_exit():
+        if name in ("-h", "--help"):
+            print(usage())
+        elif name == "--version":
+            print(import_module("importlib.metadata").version("prefect-training"))
+        elif name in COMMANDS:
+            import_module(f"prefect_training.{COMMANDS[name][0]}").main(arguments)
+        else:
+            raise InvalidInput(f"There is no command {name!r}.\n{usage()}")
