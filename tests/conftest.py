@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.prefect_server import prefect_server_on
 from tests.support.processes import REPOSITORY, free_port
+from tests.support.slurm import slurm  # noqa: F401
 
 HOME = Path(tempfile.mkdtemp(prefix="prefect-training-tests-"))
 PORT = free_port()
