@@ -1,0 +1,37 @@
+"""Tables that are safe to open in a spreadsheet."""
+
+import re
+from pathlib import Path
+
+import pandas as pd
+
+from prefect_training.reporting.files import replacing
+
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+
+
+def write_csv(frame: pd.DataFrame, path: str | Path) -> Path:
+    """Write `frame` whole, without its index. Text that would run as a formula gets a leading apostrophe."""
+    safe = frame.copy()
+    for position, dtype in enumerate(frame.dtypes):
+        if not pd.api.types.is_numeric_dtype(dtype):
+            cells = [_as_text(cell) for cell in frame.iloc[:, position]]
+            safe.isetitem(position, pd.array(cells, dtype=object))
+    safe.columns = pd.Index([_as_text(name) for name in frame.columns])
+    with replacing(Path(path)) as draft:
+        safe.to_csv(draft, index=False, encoding="utf-8")
+    return Path(path)
+
+
+def original_text(cell: str) -> str:
+    """Take off the apostrophe that `write_csv` added."""
+    return cell[1:] if cell.startswith("'") and _looks_like_formula(cell[1:]) else cell
+
+
+def _as_text(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and _looks_like_formula(cell) else cell
+
+
+def _looks_like_formula(text: str) -> bool:
+    return bool(_FORMULA.match(text.lstrip("'"))) and not _NUMBER.fullmatch(text)
