@@ -5,6 +5,7 @@ nodes), gpu-single (n1) and gpu-multi (n1, n2). With accounting, the accounts ar
 """
 
 import os
+import secrets
 import shutil
 import socket
 import subprocess
@@ -115,6 +116,8 @@ class Cluster:
         settings = {
             **self._shared_settings(),
             "ClusterName": "sandbox",
+            # Rendezvous ports derive from job ids, so clusters that share this machine must not share ids.
+            "FirstJobId": 1 + secrets.randbelow(1_000_000),
             "SlurmctldHost": f"{host}(127.0.0.1)",
             "SlurmctldPort": self._new_port(),
             "CommunicationParameters": "NoInAddrAny,NoCtldInAddrAny",

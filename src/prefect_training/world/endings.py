@@ -1,0 +1,56 @@
+"""How ranks end, and which ending explains the job's."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Iterable
+from typing import NamedTuple
+
+CONTINUE_STATUS = 75
+
+# In order of how well each explains the end of a job.
+KINDS = FAILED, PAUSED, ECHO, STOPPED, FINISHED = "failed", "paused", "echo", "stopped", "finished"
+
+_ECHO = re.compile(
+    r"gloo.*(Connection (closed|reset|refused)|Timed out|Read error|Broken pipe|Socket closed)"
+    r"|Dist(Network|Store)Error|PeerFailed|ncclRemoteError"
+    r"|NCCL communicator was aborted|Watchdog caught collective operation timeout",
+    re.IGNORECASE,
+)
+
+
+def is_echo(error: str) -> bool:
+    """Whether this is what a rank says when another has gone."""
+    return bool(_ECHO.search(error))
+
+
+class Ending(NamedTuple):
+    rank: int
+    host: str
+    kind: str
+    status: int
+    """Negative for a signal, as in subprocess."""
+    time: float
+    text: str = ""
+
+    @property
+    def exit_status(self) -> int:
+        return self.status if self.status >= 0 else 128 - self.status
+
+    def explanation(self) -> str:
+        how = f"failed with status {self.status}"
+        if self.status < 0:
+            how = f"was killed by signal {-self.status} ({signal.strsignal(-self.status)})"
+        if self.status == -signal.SIGKILL:
+            how += ", which often means that memory ran out"
+        if self.kind == ECHO:
+            how = "lost contact with another rank, which may have hung or left early"
+        return (
+            f"Rank {self.rank} on {self.host} {how}. The other ranks were stopped.\n{self.text}".rstrip()
+            + "\n"
+        )
+
+
+def decisive(endings: Iterable[Ending]) -> Ending:
+    return min(endings, key=lambda ending: (KINDS.index(ending.kind), ending.time, ending.rank))

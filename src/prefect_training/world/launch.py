@@ -1,0 +1,114 @@
+"""Usage: python -m prefect_training.world.launch [OPTIONS] ENTRY [ARGS...]
+
+Start this once on each node. It runs ENTRY (a file, a module or file.py:function) as that node's ranks.
+
+  --processes N   ranks on this node (default: one for each GPU, else one)
+  --script-mode   set the variables of SageMaker's script mode that depend on the node
+  --timeout S     seconds to wait for the other nodes (default: 900)
+
+When a rank fails, the ranks of all nodes are stopped and every node exits with that rank's status, so srun
+needs no --kill-on-bad-exit. SIGTERM, SIGINT and SIGUSR1 are passed on; ranks ignore SIGUSR1 unless they
+handle it. Having had SIGUSR1, a rank may exit with status 75 without the others being stopped.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import signal
+import sys
+
+from prefect_training.errors import InvalidInput, explained_exit
+from prefect_training.world import entry as entries
+from prefect_training.world.detection import LOCAL_VARIABLE, detect
+from prefect_training.world.group import RENDEZVOUS_SECONDS
+from prefect_training.world.model import World, WorldError
+from prefect_training.world.network import free_port, interface_variables, reachable
+from prefect_training.world.script_mode import count_cpus, count_gpus, node_variables
+
+
+class Options:
+    """Parsed by hand, as importing argparse takes longer than all else that a lone rank needs."""
+
+    def __init__(self, argv: list[str]) -> None:
+        self.processes = 0
+        self.timeout = RENDEZVOUS_SECONDS
+        self.script_mode = False
+        rest = list(argv)
+        while rest and rest[0].startswith("-"):
+            name, equals, value = rest.pop(0).partition("=")
+            if name == "--":
+                break
+            if name in ("-h", "--help"):
+                print(__doc__)
+                raise SystemExit(0)
+            if name == "--script-mode":
+                self.script_mode = True
+            elif name in ("--processes", "--timeout"):
+                value = value if equals or not rest else rest.pop(0)
+                if not value.isdecimal() or int(value) < 1:
+                    raise InvalidInput(f"{name} needs a whole number, 1 or more, not {value!r}.")
+                setattr(self, name[2:], int(value))
+            else:
+                raise InvalidInput(f"There is no option {name}.\n{__doc__}")
+        if not rest:
+            raise InvalidInput(f"Name the entry point to run.\n{__doc__}")
+        self.entry, *self.arguments = rest
+
+
+def outer_world() -> World:
+    """This process's place among the launchers."""
+    if os.environ.get(LOCAL_VARIABLE):
+        if "RANK" in os.environ:  # The worker is itself a rank, and its jobs must not share its port.
+            for name in (*World().variables(), "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"):
+                os.environ.pop(name, None)
+        return detect({name: os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT")})
+    return reachable(detect())
+
+
+def main(argv: list[str] | None = None) -> None:
+    # An ignored signal stays ignored in child processes, until they choose to handle it.
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    with explained_exit():
+        options = Options(sys.argv[1:] if argv is None else argv)
+        entries.split(options.entry)
+        node = outer_world()
+        if options.script_mode and not node.sagemaker:
+            os.environ.update(node_variables(node, options.entry, os.environ))
+        os.environ.update(interface_variables(node))
+
+        if node.size > node.nodes or os.environ.get("TORCHELASTIC_RUN_ID"):
+            if options.processes > 1:
+                raise WorldError(
+                    f"{node.launcher} has already started this job's ranks. "
+                    "Start the launcher once on each node (srun --ntasks-per-node=1), or drop --processes."
+                )
+        else:
+            processes = options.processes or count_gpus(os.environ) or 1
+            node = node._replace(launcher="prefect-training")
+            if node.nodes == 1 and not os.environ.get("MASTER_PORT"):
+                node = node._replace(master_port=free_port())
+            if node.nodes > 1 or processes > 1:
+                supervise(node, processes, options)
+
+    os.environ.update(node.variables())
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    entries.run(options.entry, options.arguments)
+
+
+def supervise(node: World, processes: int, options: Options) -> None:
+    from prefect_training.world.peers import meet
+    from prefect_training.world.supervision import Supervisor
+
+    if processes > 1:
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, count_cpus(os.environ) // processes)))
+    job = os.environ.get("SLURM_JOB_ID_HET_GROUP_0") or os.environ.get("SLURM_JOB_ID", "")
+    counts, links = meet(node, processes, job, options.timeout) if node.nodes > 1 else ([processes], [])
+    status = Supervisor(node, counts, links).run(options.entry, options.arguments)
+    sys.stdout.flush()
+    os._exit(status)  # At once: srun may kill the nodes that are slower to leave, and report that instead.
+
+
+if __name__ == "__main__":
+    main()
