@@ -1,0 +1,196 @@
+"""Readers for plain and compressed tars."""
+
+from __future__ import annotations
+
+import errno
+import io
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from prefect_training.archive.members import (
+    CHUNK,
+    BadArchive,
+    Member,
+    cut_short,
+    damaged,
+    missing_library,
+    write_all,
+)
+from prefect_training.archive.safety import Limits
+from prefect_training.archive.tar_headers import BLOCK, ZEROS, Headers, ReadAt, is_header
+
+
+def copy_in_chunks(name: str, read_at: ReadAt, member: Member, output: int) -> None:
+    offset = member.offset
+    for start, length in [(0, member.size)] if member.detail is None else member.detail:
+        os.lseek(output, start, os.SEEK_SET)
+        end = offset + length
+        while offset < end:
+            data = read_at(min(CHUNK, end - offset), offset)
+            if not data:
+                raise cut_short(name, f"it ends inside {member.path!r}")
+            write_all(output, data)
+            offset += len(data)
+    if member.detail is not None:
+        os.ftruncate(output, member.size)
+
+
+class PlainTar:
+    seekable = True
+
+    def __init__(self, name: str, file: BinaryIO) -> None:
+        self.name = name
+        self.fd = file.fileno()
+        self.size = os.fstat(self.fd).st_size
+        self.can_send = sys.platform == "linux"
+
+    def read_at(self, size: int, offset: int) -> bytes:
+        if offset > self.size:
+            raise cut_short(self.name, f"it has {self.size:,} bytes and needs at least {offset:,}")
+        return os.pread(self.fd, size, offset)
+
+    def members(self) -> Iterator[Member]:
+        return iter(Headers(self.name, self.read_at))
+
+    def load(self, member: Member) -> Member:
+        return member
+
+    def position(self, member: Member) -> int:
+        return member.offset
+
+    def copy(self, member: Member, output: int) -> None:
+        if self.can_send and member.detail is None:
+            offset, end = member.offset, member.offset + member.size
+            try:
+                while offset < end and (sent := os.sendfile(output, self.fd, offset, end - offset)):
+                    offset += sent
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
+                    raise
+                self.can_send = False
+            if offset == end:
+                return
+        copy_in_chunks(self.name, self.read_at, member, output)
+
+
+class CompressedTar:
+    seekable = False
+
+    def __init__(self, name: str, file: BinaryIO, compression: str, limits: Limits) -> None:
+        self.name = name
+        self.file = file
+        self.size = os.fstat(file.fileno()).st_size
+        self.compression = compression
+        self.limits = limits
+        self.stream = decompressing(name, file, compression)
+        self.offset = 0
+
+    def read(self, size: int) -> bytes:
+        try:
+            data: bytes = self.stream.read(size)
+        except EOFError:
+            raise cut_short(self.name, f"its {self.compression} data stops in the middle") from None
+        except Exception as error:  # Each library has error types of its own.
+            if getattr(error, "errno", None) or isinstance(error, MemoryError):
+                raise
+            raise damaged(self.name, f"its {self.compression} data is corrupt ({error})") from None
+        self.offset += len(data)
+        return data
+
+    def read_at(self, size: int, offset: int) -> bytes:
+        # Headers can be a bomb too, and they count towards no member's size.
+        self.limits.check_expansion(self.name, offset, self.size)
+        while self.offset < offset:
+            if not self.read(min(CHUNK, offset - self.offset)):
+                raise cut_short(self.name, "the tar inside it ends in the middle of a file")
+        data = self.read(size)
+        if offset == 0 and data != ZEROS and not is_header(data):
+            self.read(16 * CHUNK - BLOCK)  # If it is damage, the decompressor will say so.
+            raise BadArchive(
+                f"{self.name} is {self.compression} data, but what it holds is not a tar. "
+                "Decompress it yourself, or pack it with tar."
+            )
+        return data
+
+    def members(self) -> Iterator[Member]:
+        return iter(Headers(self.name, self.read_at))
+
+    def load(self, member: Member) -> Member:
+        size = member.size if member.detail is None else sum(length for _, length in member.detail)
+        data = self.read_at(size, member.offset)
+        if len(data) < size:
+            raise cut_short(self.name, f"it ends inside {member.path!r}")
+        return Member(*member[:-2], 0, (data, member.detail))
+
+    def position(self, member: Member) -> int:
+        return self.file.tell()
+
+    def copy(self, member: Member, output: int) -> None:
+        if not isinstance(member.detail, tuple):
+            copy_in_chunks(self.name, self.read_at, member, output)
+            return
+        data, extents = member.detail
+        if extents is None:
+            write_all(output, data)
+        else:
+            copy_in_chunks(
+                self.name, lambda n, at: data[at : at + n], member._replace(detail=extents), output
+            )
+
+
+def decompressing(name: str, file: BinaryIO, compression: str) -> Any:
+    if compression == "gzip":
+        try:
+            from isal.igzip import IGzipFile
+        except ImportError:
+            import gzip
+
+            return gzip.GzipFile(fileobj=file)
+        return IGzipFile(fileobj=file)  # type: ignore[no-untyped-call]
+    if compression == "bzip2":
+        import bz2
+
+        return bz2.BZ2File(file)
+    if compression == "xz":
+        import lzma
+
+        return lzma.LZMAFile(file)
+    try:
+        import zstandard
+    except ImportError:
+        raise missing_library(name, "zstd", "zstandard") from None
+    check_zstd_is_whole(name, file.fileno())
+    decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # As made by `zstd --long=31`.
+    reader: Any = decompressor.stream_reader(file, read_size=CHUNK, read_across_frames=True)
+    return io.BufferedReader(reader)
+
+
+def check_zstd_is_whole(name: str, fd: int) -> None:
+    """Walk the frames' block headers, since zstandard's reader takes a cut file for a finished one."""
+    size, offset = os.fstat(fd).st_size, 0
+
+    def field(length: int, at: int) -> int:
+        if at + length > size:
+            raise cut_short(name, "its zstd data stops in the middle")
+        return int.from_bytes(os.pread(fd, length, at), "little")
+
+    while offset < size:
+        magic = field(4, offset)
+        if magic >> 4 == 0x184D2A5:  # A skippable frame.
+            offset += 8 + field(4, offset + 4)
+            continue
+        if magic != 0xFD2FB528:
+            raise damaged(name, f"there is no zstd frame at byte {offset:,}")
+        flags = field(1, offset + 4)
+        single_segment = flags >> 5 & 1
+        offset += 6 - single_segment + (0, 1, 2, 4)[flags & 3] + (single_segment, 2, 4, 8)[flags >> 6]
+        block = 0
+        while not block & 1:
+            block = field(3, offset)
+            if not block and not field(16, offset):
+                raise damaged(name, f"it is blank at byte {offset:,}")
+            offset += 3 + (1 if block >> 1 & 3 == 1 else block >> 3)
+        offset += flags & 4
+    field(0, offset)

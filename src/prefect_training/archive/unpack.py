@@ -1,0 +1,246 @@
+"""`unarchive` and `extract`: fetch, stage, publish, record."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from prefect_training.archive import records
+from prefect_training.archive.destination import Destination, remove_tree
+from prefect_training.archive.formats import open_reader
+from prefect_training.archive.members import BadArchive
+from prefect_training.archive.progress import Report, readable
+from prefect_training.archive.records import Entries, Record
+from prefect_training.archive.safety import Limits, NoSpace, Room
+from prefect_training.archive.sources import (
+    Location,
+    Source,
+    expected_digests,
+    find_sources,
+    normalised,
+    short_hash,
+    verify,
+)
+from prefect_training.archive.threads import usable_cores
+from prefect_training.archive.tree import Admission, write_tree
+from prefect_training.errors import InvalidInput, TrainingError, TransientError
+
+DEFAULT_LIMITS = Limits()
+Action = Literal["unpacked", "mended", "unchanged"]
+
+
+class Unpacked(NamedTuple):
+    """A finished data set: where it is, how many files and bytes it has, and what this call had to do."""
+
+    path: Path
+    files: int
+    size: int
+    action: Action
+    warnings: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        did = "Already unpacked:" if self.action == "unchanged" else f"{self.action.capitalize()}:"
+        return f"{did} {self.files:,} file{'s' * (self.files != 1)}, {readable(self.size)}, in {self.path}"
+
+
+def unarchive(
+    sources: Location | Sequence[Location],
+    destination: Location,
+    *,
+    sha256: str | Mapping[str, str] | None = None,
+    limits: Limits = DEFAULT_LIMITS,
+    workers: int | None = None,
+    progress: Report | None = None,
+    s3_client: Any = None,
+) -> Unpacked:
+    """Make `destination` hold the contents of the archives. Safe to repeat, to kill and to race.
+
+    Args:
+        sources: One or several of: an archive, a folder of archives, an `s3://` or `https://` URI,
+            `coco2017` and `coco2017-val`. Where two hold the same path, the later one wins.
+        destination: A folder, made if need be. Its records are kept in `.unarchive` inside it.
+        sha256: The checksum of the only archive, or checksums by file name.
+        limits: The most members, bytes and expansion to accept.
+        workers: Threads that write files. By default, one for each core this process may use.
+        progress: Called often, in the calling thread.
+        s3_client: A boto3 client, if the default credentials will not do.
+    """
+    root = os.path.realpath(os.path.expanduser(destination))
+    report = progress or (lambda _: None)
+    with explained(root):
+        locations = normalised(sources)
+        found = [source for location in locations for source in find_sources(location, s3_client)]
+        place = Destination(root, key=short_hash(locations))
+        work = Unpacking(found, expected_digests(found, sha256), place, limits, thread_count(workers), report)
+        # Looking first takes no lock and writes nothing, so a finished data set may be read-only.
+        if finished := work.already_done():
+            return finished
+        with place.locked(report):
+            return work.already_done() or work.run()
+
+
+def extract(
+    sources: Location | Sequence[Location],
+    folder: Location,
+    *,
+    limits: Limits = DEFAULT_LIMITS,
+    workers: int | None = None,
+    progress: Report | None = None,
+) -> Unpacked:
+    """Unpack local archives into a new or empty folder, which appears whole and holds nothing of ours."""
+    import tempfile
+
+    root = os.path.realpath(os.path.expanduser(folder))
+    with explained(root), ExitStack() as stack:
+        if os.path.exists(root) and os.listdir(root):
+            raise InvalidInput(f"{root} is not empty. Choose a new folder.")
+        found = [source for location in normalised(sources) for source in find_sources(location)]
+        parent, name = os.path.split(root)
+        os.makedirs(parent, exist_ok=True)
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix=f".{name}-", dir=parent))
+        os.mkdir(staging := os.path.join(scratch, "tree"))
+        report = progress or (lambda _: None)
+        files = [stack.enter_context(open(source.fetch(scratch, report), "rb")) for source in found]
+        readers = [open_reader(source.name, file, limits) for source, file in zip(found, files)]
+        admission = Admission(limits, Room(parent, root), only=None)
+        warnings = write_tree(readers, staging, admission, thread_count(workers), report)
+        entries = records.scan(staging)
+        os.rename(staging, root)
+    return summary(root, entries, "unpacked", warnings)
+
+
+class Unpacking:
+    def __init__(
+        self,
+        sources: list[Source],
+        digests: dict[str, str],
+        place: Destination,
+        limits: Limits,
+        workers: int,
+        report: Report,
+    ) -> None:
+        self.sources, self.digests, self.place = sources, digests, place
+        self.limits, self.workers, self.report = limits, workers, report
+        self.versions: list[Any] = []
+        self.record: Record | None = None
+        # The paths to mend, or None to unpack everything.
+        self.damage: set[str] | None = None
+
+    def already_done(self) -> Unpacked | None:
+        root = self.place.root
+        self.record = record = records.read_record(self.place.record)
+        verified = record is not None and set(self.digests.values()) <= set(record.verified)
+        try:
+            self.versions = [[source.name, *source.version()] for source in self.sources]
+        except TransientError:
+            # Compute nodes often have no way out, and a whole data set needs none.
+            if not record or not verified or records.find_damage(root, record.entries):
+                raise
+            warning = "The source did not answer, so it was not checked for a newer version."
+            return summary(root, record.entries, "unchanged", [warning])
+        current = record is not None and record.archives == self.versions
+        self.damage = records.find_damage(root, record.entries) if record and current else None
+        if record and verified and self.damage == set():
+            return summary(root, record.entries, "unchanged", [])
+        return None
+
+    def run(self) -> Unpacked:
+        place, damage = self.place, self.damage
+        earlier = self.record.entries if self.record else {}
+        verified = set(self.record.verified if self.record and damage is not None else ())
+        # A hard link cannot be written without its target.
+        only = None if damage and any(earlier[path][0] == records.SHARED_FILE for path in damage) else damage
+        try:
+            with explained(place.root):
+                paths = [self.fetch(source) for source in self.sources]
+                warnings = self.stage(paths, only) if only != set() else []
+                entries = earlier if only is not None else records.scan(place.staging)
+                self.protect_archives(paths, entries)
+        except (InvalidInput, NoSpace) as error:
+            place.clear_staging()
+            if isinstance(error, BadArchive):
+                remove_tree(place.downloads)
+            raise
+
+        if only != set():
+            place.remove_dropped(earlier, entries)
+            place.publish(earlier)
+            place.restore_folders(entries)
+        place.clear_staging()
+        verified.update(self.digests.values())
+        records.write_record(place.record, Record(self.versions, sorted(verified), entries))
+        remove_tree(place.downloads)
+        if place.kept:
+            warnings.append(
+                f"Moved {len(place.kept):,} existing files that differ from the archive's, "
+                f"such as {place.kept[0]!r}, to {place.kept_folder}."
+            )
+        action: Action = "unpacked" if damage is None else "mended" if damage else "unchanged"
+        return summary(place.root, entries, action, warnings)
+
+    def fetch(self, source: Source) -> str:
+        path = source.fetch(self.place.downloads, self.report)
+        if source.name in self.digests:
+            verify(source.name, path, self.digests[source.name], self.report)
+        return path
+
+    def stage(self, paths: list[str], only: set[str] | None) -> list[str]:
+        place = self.place
+        place.open_staging(f"{records.FORMAT} {short_hash([self.versions, only and sorted(only)])}")
+        sizes = [size for _, size, _ in records.scan(place.staging).values()]
+        admission = Admission(self.limits, Room(place.staging, place.root, sum(sizes), len(sizes)), only)
+        with ExitStack() as stack:
+            files = [stack.enter_context(open(path, "rb")) for path in paths]
+            readers = [open_reader(s.name, file, self.limits) for s, file in zip(self.sources, files)]
+            warnings = write_tree(
+                readers, place.staging, admission, self.workers, self.report, place.forbid_resuming
+            )
+        for source, (_, *version) in zip(self.sources, self.versions):
+            if source.version() != version:
+                raise TransientError(f"{source.name} changed while it was being unpacked. Run it again.")
+        return warnings
+
+    def protect_archives(self, paths: list[str], entries: Entries) -> None:
+        for path in paths:
+            if os.path.relpath(os.path.realpath(path), self.place.root) in entries:
+                raise InvalidInput(
+                    f"Unpacking would replace the archive {path} itself. Choose another destination."
+                )
+
+
+def thread_count(workers: int | None) -> int:
+    if workers is not None and workers < 1:
+        raise InvalidInput(f"workers is {workers}. Give 1 or more, or leave it out.")
+    return workers or usable_cores()
+
+
+def summary(root: str, entries: Entries, action: Action, warnings: list[str]) -> Unpacked:
+    sizes = [size for kind, size, _ in entries.values() if kind != records.FOLDER]
+    return Unpacked(Path(root), len(sizes), sum(sizes), action, tuple(warnings))
+
+
+@contextmanager
+def explained(root: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise NoSpace(
+                f"The disk or quota that holds {root} is full ({error.strerror}), and nothing was marked done. "
+                "Free some space or choose another destination, then run it again."
+            ) from None
+        if error.errno is None:
+            raise
+        cause = f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+        if error.errno in (errno.ENOTDIR, errno.EEXIST, errno.EACCES, errno.EROFS):
+            raise InvalidInput(
+                f"Cannot unpack into {root} ({cause}). "
+                "Check that the archive is readable and that the destination is a writable folder."
+            ) from None
+        raise TrainingError(
+            f"Unpacking into {root} failed ({cause}), and nothing was marked done."
+        ) from error

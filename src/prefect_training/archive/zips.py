@@ -1,0 +1,262 @@
+"""A zip reader that many threads can copy from at once. It also reads Deflate64, which `zipfile` cannot."""
+
+from __future__ import annotations
+
+import os
+import stat
+import struct
+import time
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import Any, BinaryIO
+
+from prefect_training.archive.members import (
+    CHUNK,
+    FILE,
+    FOLDER,
+    NANOSECONDS,
+    SYMLINK,
+    BadArchive,
+    Member,
+    cut_short,
+    damaged,
+    missing_library,
+    write_all,
+)
+
+zlib: Any
+try:
+    from isal import isal_zlib as zlib
+except ImportError:
+    import zlib
+
+END = struct.Struct("<4xHH2xHII2x")
+END64 = struct.Struct("<4s12xII8xQQQ")
+ENTRY = struct.Struct("<4sxB2xHHIIIIHHH4xII")
+LOCAL = struct.Struct("<4s22xHH")
+STORED, DEFLATE, DEFLATE64, BZIP2 = 0, 8, 9, 12
+UNIX_HOSTS = (3, 19)
+IN_ZIP64 = 0xFFFFFFFF
+USUAL_EXTRA = 128
+LONGEST_LINK = 4096
+
+
+def split_zip(name: str) -> BadArchive:
+    return BadArchive(
+        f"{name} is one part of a split zip. Join the parts first: `zip -s 0 NAME.zip --out whole.zip` "
+        "for .z01 parts, or `cat NAME.zip.* > whole.zip` for .001 parts."
+    )
+
+
+@lru_cache(maxsize=4096)
+def dos_time(stamp: int) -> int:
+    day = (1980 + (stamp >> 25), stamp >> 21 & 15, stamp >> 16 & 31)
+    return int(time.mktime((*day, stamp >> 11 & 31, stamp >> 5 & 63, (stamp & 31) * 2, 0, 0, -1)))
+
+
+def extra_fields(data: bytes) -> dict[int, bytes]:
+    fields, start = {}, 0
+    while start + 4 <= len(data):
+        tag, size = struct.unpack_from("<HH", data, start)
+        fields[tag] = data[start + 4 : start + 4 + size]
+        start += 4 + size
+    return fields
+
+
+def decoded(raw: bytes, unicode_field: bytes | None) -> str:
+    if unicode_field and unicode_field[1:5] == zlib.crc32(raw).to_bytes(4, "little"):
+        raw = unicode_field[5:] or raw
+    try:
+        return raw.decode()  # Many tools write UTF-8 and leave the flag for it unset.
+    except UnicodeDecodeError:
+        return raw.decode("cp437")
+
+
+def find_end(fd: int, size: int) -> int | None:
+    """Where the record that closes a zip starts."""
+    start = max(0, size - END.size - 0xFFFF)
+    tail = os.pread(fd, size - start, start)
+    found = tail.rfind(b"PK\5\6", 0, max(0, len(tail) - END.size + 4))
+    return None if found < 0 else start + found
+
+
+class Zip:
+    seekable = True
+
+    def __init__(self, name: str, file: BinaryIO) -> None:
+        self.name = name
+        self.fd = file.fileno()
+        self.size = os.fstat(self.fd).st_size
+
+    def directory(self) -> tuple[int, int, int]:
+        """Return the central directory's start, length and number of entries."""
+        end = find_end(self.fd, self.size)
+        if end is None:
+            raise cut_short(self.name, "it starts as a zip, but the index at its end is missing")
+        disk, first_disk, count, length, start = END.unpack(os.pread(self.fd, END.size, end))
+        locator = os.pread(self.fd, 20, end - 20) if end >= 20 + END64.size else b""
+        if locator.startswith(b"PK\6\7"):
+            end -= 20 + END64.size
+            magic, disk, first_disk, count, length, start = END64.unpack(os.pread(self.fd, END64.size, end))
+            if magic != b"PK\6\6":
+                raise damaged(self.name, "its zip64 index is not where it should be")
+        if disk or first_disk:
+            raise split_zip(self.name)
+        if start + length != end:
+            raise damaged(self.name, "its index is not where it should be, so bytes were lost or added")
+        return start, length, count
+
+    def members(self) -> Iterator[Member]:
+        start, length, count = self.directory()
+        found = 0
+        with open(self.fd, "rb", closefd=False) as index:
+            index.seek(start)
+            while length > 0:
+                try:
+                    member, used = self.read_entry(index)
+                except struct.error:
+                    raise damaged(self.name, f"entry {found + 1} of its index is unreadable") from None
+                length -= used
+                found += 1
+                yield member
+        # Writers without zip64 let the count wrap around or stick at its largest value.
+        if length or count not in (found, found & 0xFFFF, min(found, 0xFFFF)):
+            raise damaged(self.name, f"its index lists {found:,} members and should list {count:,}")
+
+    def read_entry(self, index: BinaryIO) -> tuple[Member, int]:
+        magic, host, flags, method, stamp, crc, stored, size, *lengths, attributes, offset = ENTRY.unpack(
+            index.read(ENTRY.size)
+        )
+        if magic != b"PK\1\2":
+            raise struct.error
+        rest = index.read(sum(lengths))
+        raw_name = rest[: lengths[0]]
+        extra = extra_fields(rest[lengths[0] : lengths[0] + lengths[1]]) if lengths[1] else {}
+        if 1 in extra:
+            wide = (value for (value,) in struct.iter_unpack("<Q", extra[1][: len(extra[1]) & -8]))
+            size, stored, offset = (next(wide, n) if n == IN_ZIP64 else n for n in (size, stored, offset))
+        if offset + stored > self.size:
+            raise struct.error
+        times = extra.get(0x5455, b"")
+        mtime = int.from_bytes(times[1:5], "little") if len(times) >= 5 and times[0] & 1 else dos_time(stamp)
+
+        path = decoded(raw_name, extra.get(0x7075))
+        mode = attributes >> 16 if host in UNIX_HOSTS else 0
+        if host not in UNIX_HOSTS:
+            path = path.replace("\\", "/")
+        if flags & 1:
+            raise BadArchive(
+                f"{self.name} is encrypted. Unpack it with `unzip`, which asks for the password."
+            )
+        if method not in (STORED, DEFLATE, DEFLATE64, BZIP2):
+            raise BadArchive(
+                f"{self.name} packs {path!r} with zip method {method}, which is not supported. "
+                "Pack it again with Deflate or with no compression."
+            )
+        kind = FOLDER if path.endswith("/") else SYMLINK if mode & 0o170000 == stat.S_IFLNK else FILE
+        mode = mode or (0o777 if kind == FOLDER else 0o666)
+        member = Member(
+            path, kind, size, mode, mtime * NANOSECONDS, "", offset, (method, crc, stored, raw_name)
+        )
+        if kind != FILE:
+            if size > LONGEST_LINK:
+                raise struct.error
+            link = b"".join(self.content(member)).decode("utf-8", "surrogateescape")
+            member = member._replace(size=0, link=link)
+        return member, ENTRY.size + len(rest)
+
+    def load(self, member: Member) -> Member:
+        return member
+
+    def position(self, member: Member) -> int:
+        return member.offset
+
+    def copy(self, member: Member, output: int) -> None:
+        for data in self.content(member):
+            write_all(output, data)
+
+    def content(self, member: Member) -> Iterator[bytes | memoryview]:
+        method, expected_crc, _, _ = member.detail
+        chunks = self.stored_chunks(member)
+        crc = size = 0
+        for data in chunks if method == STORED else self.decompressed(member, chunks):
+            size += len(data)
+            if size > member.size:
+                break
+            crc = zlib.crc32(data, crc)
+            yield data
+        if size != member.size or crc != expected_crc:
+            raise damaged(self.name, f"{member.path!r} does not match its size and checksum")
+
+    def stored_chunks(self, member: Member) -> Iterator[memoryview]:
+        _, _, left, raw_name = member.detail
+        name_end = LOCAL.size + len(raw_name)
+        # One read usually fetches the header and all of the content.
+        first = os.pread(self.fd, name_end + USUAL_EXTRA + min(left, CHUNK), member.offset)
+        if (
+            first[:4] != b"PK\3\4"
+            or len(first) < name_end
+            or not same_name(first[LOCAL.size : name_end], raw_name)
+        ):
+            raise damaged(self.name, f"{member.path!r} is not where the index says")
+        _, name_length, extra_length = LOCAL.unpack_from(first)
+        start = LOCAL.size + name_length + extra_length
+        data = memoryview(first)[start : start + left]
+        offset = member.offset + start
+        while True:
+            yield data
+            offset += len(data)
+            left -= len(data)
+            if not left:
+                return
+            data = memoryview(os.pread(self.fd, min(left, CHUNK), offset))
+            if not data:
+                raise cut_short(self.name, f"it ends inside {member.path!r}")
+
+    def decompressed(self, member: Member, chunks: Iterable[memoryview]) -> Iterator[bytes]:
+        method = member.detail[0]
+        try:
+            yield from {DEFLATE: inflated, DEFLATE64: inflated64, BZIP2: bunzipped}[method](chunks)
+        except ImportError:
+            if method != DEFLATE64:
+                raise
+            raise missing_library(self.name, "Deflate64", "inflate64") from None
+        except Exception as error:  # Each library has error types of its own.
+            if getattr(error, "errno", None) or isinstance(error, (BadArchive, MemoryError)):
+                raise
+            raise damaged(self.name, f"{member.path!r} cannot be decompressed ({error})") from None
+
+
+def same_name(local: bytes, central: bytes) -> bool:
+    return local == central or local.replace(b"\\", b"/") == central.replace(b"\\", b"/")
+
+
+def inflated(chunks: Iterable[memoryview]) -> Iterator[bytes]:
+    inflater = zlib.decompressobj(-15)
+    for chunk in chunks:
+        data = inflater.decompress(chunk, CHUNK)
+        while data:
+            yield data
+            data = b"" if inflater.eof else inflater.decompress(inflater.unconsumed_tail, CHUNK)
+        if inflater.eof:
+            return
+
+
+def inflated64(chunks: Iterable[memoryview]) -> Iterator[bytes]:
+    import inflate64
+
+    inflater = inflate64.Inflater()
+    for chunk in chunks:
+        # The library cannot limit its output, so small inputs keep a bomb's bursts small.
+        for start in range(0, len(chunk), 2048):
+            yield inflater.inflate(bytes(chunk[start : start + 2048]))
+
+
+def bunzipped(chunks: Iterable[memoryview]) -> Iterator[bytes]:
+    import bz2
+
+    decompressor = bz2.BZ2Decompressor()
+    for chunk in chunks:
+        yield decompressor.decompress(chunk, CHUNK)
+        while not decompressor.eof and not decompressor.needs_input:
+            yield decompressor.decompress(b"", CHUNK)

@@ -1,0 +1,1 @@
+"""Find, check and show COCO data sets. Importing this loads nothing heavy."""

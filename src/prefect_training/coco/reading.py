@@ -1,0 +1,81 @@
+"""Reads an annotation file without ever holding all of its polygons as Python objects."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from prefect_training.errors import InvalidInput
+
+
+class Document(NamedTuple):
+    # Every top-level field but the annotations.
+    fields: dict[str, Any]
+    # Can be read once. None if the file has no such list.
+    annotations: Iterable[Any] | None
+    encoding: str
+
+
+def read_document(path: Path) -> Document:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InvalidInput(f"it cannot be read ({error.strerror}). Check that it is there.") from None
+    encoding = json.detect_encoding(data)
+    if not data.isascii() or encoding != "utf-8":
+        try:
+            data = data.decode(encoding).encode()
+        except UnicodeError:
+            raise InvalidInput("it is not UTF-8 or UTF-16 text. Save it again as UTF-8.") from None
+    if quick := read_lazily(data):
+        return Document(*quick, encoding)
+
+    text = data.decode()
+    del data
+    try:
+        fields = json.loads(text, object_hook=without_coordinates)
+    except json.JSONDecodeError as error:
+        cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
+        problem = "is cut short" if cut else "is not valid JSON"
+        raise InvalidInput(f"it {problem} ({error}). Export or copy it again.") from None
+    except (RecursionError, ValueError) as error:
+        raise InvalidInput(f"it is not valid JSON ({error}). Export it again.") from None
+    if not isinstance(fields, dict):
+        raise InvalidInput("it is not a JSON object. A file of detection results is not a data set.")
+    annotations = fields.pop("annotations", None)
+    return Document(fields, annotations if isinstance(annotations, list) else None, encoding)
+
+
+def read_lazily(data: bytes) -> tuple[dict[str, Any], Iterable[Any]] | None:
+    """None without msgspec, and for what it refuses: NaN, which Python writes, and files that are broken."""
+    try:
+        from msgspec import MsgspecError, Raw
+        from msgspec.json import Decoder, decode
+    except ImportError:
+        return None
+    decode_any = Decoder().decode
+
+    def decode_one(raw: Raw) -> Any:
+        try:
+            return decode_any(raw)
+        except MsgspecError:  # A number too large for a float.
+            return json.loads(bytes(raw))
+
+    try:
+        raw_fields = decode(data, type=dict[str, Raw])
+        annotations = decode(raw_fields.pop("annotations"), type=list[Raw])
+        return {key: decode_any(raw) for key, raw in raw_fields.items()}, map(decode_one, annotations)
+    except (MsgspecError, KeyError, RecursionError):
+        return None
+
+
+def without_coordinates(item: dict[str, Any]) -> dict[str, Any]:
+    """Only the lengths of polygons are checked, and their numbers are most of a file."""
+    shape = item.get("segmentation")
+    if isinstance(shape, list):
+        item["segmentation"] = [range(len(part)) if isinstance(part, list) else part for part in shape]
+    elif isinstance(shape, dict):
+        item["segmentation"] = dict.fromkeys(shape)
+    return item
