@@ -21,6 +21,8 @@ STYLE: dict[str, Any] = {
     **seaborn.plotting_context("notebook", font_scale=0.9),
     "axes.prop_cycle": matplotlib.rcsetup.cycler(color=seaborn.color_palette("colorblind")),
     "font.sans-serif": ["DejaVu Sans"],  # Ships with matplotlib, so plots look the same everywhere.
+    "figure.constrained_layout.h_pad": 0.07,
+    "figure.constrained_layout.w_pad": 0.07,
     "grid.color": "0.9",
     "svg.hashsalt": "prefect-training",
     "text.parse_math": False,

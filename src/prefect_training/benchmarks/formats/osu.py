@@ -1,0 +1,55 @@
+"""The OSU micro-benchmarks: a title, a header that names each column's unit, and a row for each size."""
+
+import re
+from collections.abc import Iterator
+
+from prefect_training.benchmarks.document import CELL, Document, Reading, printed
+from prefect_training.benchmarks.units import spelled
+
+NAME = "OSU"
+
+_TITLE = re.compile(r"#\s*(OSU .*?)(?: Test)?(?: v[\d.]+\S*)?")
+_HEADER = re.compile(r"#?\s*(?:Size|Avg Latency|Overall\().*(?:\([num]?s\)|/s\b).*")
+_COLUMN = re.compile(r"\s*(?:(Size|Iterations|Validation|\w+/s)\b|([^()]+?)\s*\(([^()]*)\))")
+_SETTING = re.compile(r"#\s*(?:Datatype: (\w+)|\[ (pairs: \d+) \]|Send Buffer on (\w+).* Buffer on (\w+))")
+_RATES = {"MB/s": "bandwidth", "Messages/s": "message rate"}
+
+
+def read(document: Document) -> Iterator[list[Reading]]:
+    title = ""
+    settings: dict[int | None, str] = {}
+    tables: list[tuple[str, str, list[list[str]]]] = []
+    rows = None
+    for line in document.lines:
+        if match := _TITLE.fullmatch(line):
+            title, settings, rows = match[1], {}, None
+        elif match := _SETTING.match(line):
+            settings[match.lastindex] = " to ".join(filter(None, match.groups()))
+        elif _HEADER.fullmatch(line) and (title or line.startswith("# Size")):
+            name = (title or "OSU") + (f" ({', '.join(settings.values())})" if settings else "")
+            tables.append((name, line.lstrip("# "), rows := []))
+        elif rows is not None and all(CELL.fullmatch(c) or c in ("Pass", "Fail") for c in line.split()):
+            rows.append(line.split())
+        elif rows and line.startswith(("#", "Intel(R)", "Running ", "Measuring ", "[P2P")):
+            rows = None
+    for name, header, rows in tables:
+        if not rows:
+            document.problems.append(f"{name} printed its header and no results")
+        columns = _COLUMN.findall(header)
+        yield [reading for row in rows for reading in _row(document, name, columns, row)]
+
+
+def _row(
+    document: Document, name: str, columns: list[tuple[str, str, str]], row: list[str]
+) -> Iterator[Reading]:
+    sized = bool(columns) and columns[0][0] == "Size"
+    if len(row) != len(columns) or (sized and not row[0].isdecimal()):
+        document.problems.append(f"the {name} row {' '.join(row)!r} does not have {len(columns)} columns")
+        return
+    if "Fail" in row:
+        document.problems.append(f"{name} failed its validation in the row {' '.join(row)!r}")
+    for (word, metric, unit), cell in zip(columns, row, strict=True):
+        if word.endswith("/s"):
+            metric, unit = _RATES.get(word, "rate"), word
+        if metric:
+            yield Reading(name, metric.lower(), spelled(unit), *printed(cell), int(row[0]) if sized else None)
