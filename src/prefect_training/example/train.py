@@ -138,7 +138,7 @@ def network(width: int, classes: int) -> nn.Sequential:
 
 @torch.no_grad()
 def accuracy(model: nn.Module, crops: Crops, w: world.ActiveWorld) -> float:
-    batches = [batch.tolist() for batch in torch.arange(len(crops)).split(256)][w.rank :: w.size]
+    batches = [batch.tolist() for batch in torch.split(torch.arange(len(crops)), 256)][w.rank :: w.size]
     correct = torch.zeros((), device=w.device)
     for pixels, labels in crops.load(batches, w.device):
         correct += (model(pixels).argmax(1) == labels).sum()
@@ -210,7 +210,8 @@ class Run:
     def train_epoch(self, crops: Crops, warned: threading.Event) -> float:
         """Returns the mean loss. If any rank is warned of a time limit, all stop after the same step."""
         w, shuffler = self.w, torch.Generator().manual_seed(self.options.seed * 100_003 + self.epoch)
-        batches = torch.randperm(len(crops), generator=shuffler).split(self.options.batch_size)[self.step :]
+        order = torch.randperm(len(crops), generator=shuffler)
+        batches = torch.split(order, self.options.batch_size)[self.step :]
         shares = [batch[w.rank :: w.size].tolist() for batch in batches]
         # A rank with no share of a short batch must still take the step, with a loss of zero.
         loaded = crops.load([share or [0] for share in shares], w.device)

@@ -1,5 +1,8 @@
 """Joins the ranks into torch.distributed's default process group."""
 
+# torch.distributed does not declare the stores that it exports.
+# mypy: disable-error-code="attr-defined"
+
 from __future__ import annotations
 
 import os
@@ -15,7 +18,7 @@ from prefect_training.world.network import interface_variables, reachable, rende
 
 if TYPE_CHECKING:
     import torch
-    from torch.distributed import Store
+    from torch._C._distributed_c10d import Store
 
 T = TypeVar("T")
 
@@ -141,8 +144,9 @@ def _meet(world: World, timeout: float) -> Store:
 
     import torch.distributed as dist
 
+    store: Store = dist.HashStore()
     if world.size == 1:
-        return dist.HashStore()
+        return store
     try:
         store, _, _ = next(
             dist.rendezvous("env://", world.rank, world.size, timeout=timedelta(seconds=timeout))
