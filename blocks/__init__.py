@@ -1,0 +1,6 @@
+"""Where work runs. Every Prefect worker and flow run imports this package, so back ends load on first use."""
+
+from prefect_training.blocks.compute import Compute
+from prefect_training.blocks.local import LocalMachine
+
+__all__ = ["Compute", "LocalMachine"]

@@ -1,0 +1,87 @@
+"""What every compute block offers to tasks."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any
+
+from prefect.blocks.core import Block
+from pydantic import ConfigDict, Field, model_validator
+
+from prefect_training.jobs.description import unknown_field
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from prefect_training.jobs.backend import Backend
+    from prefect_training.jobs.run import Run
+    from prefect_training.training.shell_backend import ShellBackend
+    from prefect_training.tuning.description import Tuning
+    from prefect_training.tuning.result import TuningResult
+
+
+class Compute(Block, ABC):
+    """A place where work runs. Its methods serve the tasks; programs call the tasks."""
+
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_fields(cls, given: Any) -> Any:
+        """Prefect's blocks take any field, so a misspelt one would be ignored in silence."""
+        for name in given if isinstance(given, dict) else ():
+            if name not in cls.model_fields and name != "block_type_slug" and not name.startswith("_"):
+                raise unknown_field(name, cls.model_fields)
+        return given
+
+    @abstractmethod
+    def backend(self) -> Backend:
+        """A new back end, for the length of one task."""
+
+    @abstractmethod
+    def plan_tuning(self, tuning: Tuning, run: Run) -> str:
+        """Check a search and show what would be sent. Starts nothing."""
+
+    @abstractmethod
+    def run_tuning(
+        self, tuning: Tuning, run: Run, on_progress: Callable[[TuningResult], None]
+    ) -> TuningResult:
+        """Run or resume a search. The result has a best trial; otherwise `TuningFailed` is raised."""
+
+    @abstractmethod
+    def find_tuning(self, name: str) -> TuningResult:
+        """A search that already exists here, by its `id`."""
+
+
+class ShellCompute(Compute, ABC):
+    """A place that runs shell scripts, where a search is an Optuna study of jobs."""
+
+    python: str | None = Field(
+        None,
+        title="Python",
+        description="The interpreter for jobs. If unset: the worker's own where jobs share its files and "
+        "there are no set-up lines, else python3.",
+    )
+    setup: list[str] = Field(
+        [], title="Set-up lines", description="Shell lines run before each job, such as `module load cuda`."
+    )
+
+    @abstractmethod
+    def backend(self) -> ShellBackend: ...
+
+    def plan_tuning(self, tuning: Tuning, run: Run) -> str:
+        from prefect_training.tuning.study import Study
+
+        return Study(tuning, self.backend(), run).plan()
+
+    def run_tuning(
+        self, tuning: Tuning, run: Run, on_progress: Callable[[TuningResult], None]
+    ) -> TuningResult:
+        from prefect_training.tuning.study import Study
+
+        return Study(tuning, self.backend(), run).drive(on_progress)
+
+    def find_tuning(self, name: str) -> TuningResult:
+        from prefect_training.tuning.ledger import Ledger
+
+        return Ledger(self.backend().files, name).result()

@@ -1,0 +1,55 @@
+"""The block for the worker's own machine."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from prefect.settings import get_current_settings
+from pydantic import Field
+
+from prefect_training.blocks.compute import ShellCompute
+from prefect_training.jobs.description import Text
+
+if TYPE_CHECKING:
+    from prefect_training.local.backend import LocalBackend
+
+
+class LocalMachine(ShellCompute):
+    """Runs jobs as detached processes on the machine that runs the flow. They outlive the flow's process.
+
+    Example:
+        ```python
+        from prefect_training.blocks import LocalMachine
+
+        LocalMachine(max_jobs=2, gpus=["0", "1"]).save("workstation")
+        ```
+    """
+
+    _block_type_name = "Local Machine"
+    _block_type_slug = "local-machine"
+
+    work_dir: Text | None = Field(
+        None,
+        title="Work folder",
+        description="Holds jobs' records, logs and models. If unset, `training` in Prefect's home folder.",
+    )
+    max_jobs: int | None = Field(
+        None,
+        ge=1,
+        title="Jobs at once",
+        description="Among all runs with this work folder. One a core if unset.",
+    )
+    gpus: list[Text] | None = Field(
+        None, title="GPUs", description="The device ids to share out among jobs. All visible ones if unset."
+    )
+
+    def backend(self) -> LocalBackend:
+        from prefect_training.local.backend import LocalBackend
+
+        return LocalBackend(
+            self.work_dir or str(get_current_settings().home / "training"),
+            python=self.python,
+            setup=self.setup,
+            max_jobs=self.max_jobs,
+            gpus=self.gpus,
+        )

@@ -1,0 +1,52 @@
+"""What the flows share: their common parameters, the output folder, and the closing summary."""
+
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated
+
+from prefect.runtime import deployment
+from pydantic import Field
+
+from prefect_training.jobs.disk import make_ignored_folder
+from prefect_training.jobs.identity import digest, slug
+from prefect_training.tasks.runs import current_run
+
+Key = Annotated[
+    str | None,
+    Field(
+        title="Key", description="Runs with the same key share their jobs. If unset, this run has its own."
+    ),
+]
+Output = Annotated[
+    str | None,
+    Field(title="Output folder", description="On the worker. A new folder under outputs/ if unset."),
+]
+DryRun = Annotated[bool, Field(title="Dry run", description="Show the choices and start nothing.")]
+
+
+def begin(flow_name: str, key: str | None, output: str | Path | None) -> Path:
+    """Say how to resume this run, and make its output folder, before anything is spent."""
+    run = current_run(key)
+    if not deployment.id:
+        run.log.info(f"To resume this run, give the same command with --key {shlex.quote(run.scope)}")
+    if not output:
+        make_ignored_folder(Path("outputs").absolute())
+        # Two keys must not share a folder just because they look alike as file names.
+        name = run.scope if slug(run.scope) == run.scope else f"{slug(run.scope)}-{digest(run.scope)[:6]}"
+        output = f"outputs/{flow_name}-{name}"
+    folder = Path(output).expanduser().absolute()
+    make_ignored_folder(folder)
+    return folder
+
+
+def aligned(facts: Mapping[str, object]) -> str:
+    width = max(map(len, facts)) + 2
+    return "\n".join(
+        f"  {name:<{width}}" + str(value).replace("\n", "\n" + " " * (width + 2))
+        for name, value in facts.items()
+    )
+
+
+def summarise(heading: str, facts: Mapping[str, object]) -> None:
+    current_run().log.info(f"{heading}\n{aligned(facts)}")

@@ -1,0 +1,149 @@
+"""Tune a training script, fetch the best model and plot the results."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+from prefect import flow
+from pydantic import Field
+
+from prefect_training.blocks.choice import ComputeChoice, load_compute
+from prefect_training.blocks.compute import Compute
+from prefect_training.errors import InvalidInput
+from prefect_training.flows.common import DryRun, Key, Output, aligned, begin, summarise
+from prefect_training.flows.inputs import EXAMPLE, SYNTHETIC, Data, choose_data, leaving_out
+from prefect_training.jobs.config import located_in, read_yaml, validated
+from prefect_training.tasks import download_best_model, prepare_coco, report_tuning, tune
+from prefect_training.tasks.command_line import run_command
+from prefect_training.tasks.runs import current_run
+from prefect_training.training.model import Model, NoModel
+from prefect_training.tuning.description import Tuning
+from prefect_training.tuning.result import TuningFailed, TuningResult
+from prefect_training.tuning.wording import count_trials, describe_best, describe_choices
+
+Search = Annotated[Tuning | None, Field(title="Search", description="In place of a config file.")]
+Config = Annotated[
+    str | None,
+    Field(title="Config file", description="A search as YAML, on the worker. The example if unset."),
+]
+MaxTrials = Annotated[int | None, Field(title="Trials", description="Overrides the search's own budget.")]
+
+
+@flow(name="hpo", flow_run_name="hyperparameter search")
+def hpo(
+    tuning: Search = None,
+    data: Data = None,
+    compute: ComputeChoice = None,
+    output: Output = None,
+    config: Config = None,
+    max_trials: MaxTrials = None,
+    key: Key = None,
+    dry_run: DryRun = False,
+) -> TuningResult | None:
+    """Unpack and check a COCO data set, tune a script on it, fetch the best model and plot the results."""
+    tuning, block = choose_tuning(tuning, config, max_trials, data, output), load_compute(compute)
+    if dry_run:
+        current_run().log.info(plan(tuning, data, block, key))
+        return None
+    block.backend().check(tuning)
+    folder = begin("hpo", key, output)
+    data, note = choose_data(data, tuning.training)
+    if data:
+        tuning = tuning.on(prepare_coco(data, compute=block))
+    result, model = tune_and_report(tuning, block, key, folder, note)
+    summarise("The search is done.", outcome(result, model, folder))
+    return result
+
+
+def choose_tuning(
+    tuning: Tuning | None, config: str | None, max_trials: int | None, *kept_out: str | None
+) -> Tuning:
+    if tuning and config:
+        raise InvalidInput("Both a search and a config file were given. Give one.")
+    if tuning is None:
+        path = config or EXAMPLE / "hpo.yaml"
+        fields = read_yaml(path)
+        tuning = validated(
+            Tuning, {**fields, "training": located_in(path, fields.get("training"))}, str(path)
+        )
+    changes: dict[str, object] = {"training": leaving_out(tuning.training, *kept_out)}
+    if max_trials is not None:
+        changes["max_trials"] = max_trials
+    tuning = validated(Tuning, dict(tuning) | changes, "The search")
+    tuning.training.entry()
+    return tuning
+
+
+def tune_and_report(
+    tuning: Tuning, compute: Compute, key: str | None, folder: Path, note: str
+) -> tuple[TuningResult, Model | None]:
+    """Whatever goes wrong once trials have run, they are reported."""
+    try:
+        result = tune(tuning, compute=compute, key=key)
+    except TuningFailed as failure:
+        report_tuning(failure.result, None, folder, note=note)
+        raise
+    model = None
+    try:
+        with suppress(NoModel):
+            model = download_best_model(result, folder / "model", compute=compute)
+    finally:
+        report_tuning(result, model, folder, note=note)
+    return result, model
+
+
+def outcome(result: TuningResult, model: Model | None, folder: Path) -> dict[str, object]:
+    return {
+        "Best": describe_best(result),
+        "Trials": count_trials(result),
+        **{name: f"{amount:,.2f}" for name, amount in result.usage.items()},
+        "Model": model.path if model else "none: the script saved nothing in $SM_MODEL_DIR",
+        "Report": folder / "report.html",
+        "Tables": f"{folder / 'result.json'}\n{folder / 'trials.csv'}",
+    }
+
+
+def plan(tuning: Tuning, data: str | None, compute: Compute, key: str | None) -> str:
+    choices = describe_choices(tuning) | {
+        "Data": data or ", ".join(tuning.training.data.values()) or SYNTHETIC,
+        "Compute": f"{compute.get_block_type_name()}, in {compute.backend().files.root}",
+    }
+    request = compute.plan_tuning(tuning, current_run(key))
+    return f"Dry run: nothing was started.\n{aligned(choices)}\n\n{request}"
+
+
+def command(
+    *,
+    config: str | None = None,
+    data: str | None = None,
+    compute: str | None = None,
+    max_trials: int | None = None,
+    key: str | None = None,
+    output: str | None = None,
+    dry_run: bool = False,
+) -> None:
+    """Tune a training script, fetch the best model and plot the results.
+
+    Args:
+        config: A YAML file with your script and search space. The example if unset.
+        data: A COCO-format archive, folder or URI. Drawn shapes if unset.
+        compute: A saved block, as slurm-cluster/NAME or sagemaker/NAME. This machine if unset.
+        max_trials: Overrides the config's budget.
+        key: Resumes the search that has this key, or starts it.
+        output: The folder for results. A new one under outputs/ if unset.
+        dry_run: Show the choices and start nothing.
+    """
+    # A mistake in the config is refused before Prefect's server has to start.
+    tuning = choose_tuning(None, config, max_trials, data, output)
+    if dry_run:
+        print(plan(tuning, data, load_compute(compute), key))
+    else:
+        hpo(data=data, compute=compute, output=output, config=config, max_trials=max_trials, key=key)
+
+
+def main(argv: list[str] | None = None) -> None:
+    run_command("hpo", command, argv)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""What a training flow starts from: the user's script and data, or the example and its drawn shapes."""
+
+from pathlib import Path
+from typing import Annotated
+
+from prefect.settings import get_current_settings
+from pydantic import Field
+
+import prefect_training
+from prefect_training.jobs.config import literal_pattern
+from prefect_training.tasks.runs import current_run
+from prefect_training.training.description import Training
+
+EXAMPLE = Path(prefect_training.__file__).parent / "example"
+SYNTHETIC = "The data is synthetic: drawn shapes in COCO's format. Pass --data to use your own."
+
+Data = Annotated[
+    str | None,
+    Field(
+        title="Data",
+        description="A COCO archive, folder or URI. If unset: the training's channels, or drawn shapes.",
+    ),
+]
+
+
+def choose_data(data: str | None, training: Training) -> tuple[str | None, str]:
+    """The data set to prepare, if any, and a note for the report."""
+    if data:
+        return data, f"Data: {data}"
+    if training.data:
+        return None, f"Data: {', '.join(training.data.values())}"
+    from prefect_training.example.shapes import write_archive
+
+    current_run().log.warning(SYNTHETIC)
+    archive = get_current_settings().home / "training" / "synthetic-shapes.tar"
+    # Written once: a new file would look like changed data to a run that resumes.
+    if not archive.exists():
+        archive.parent.mkdir(parents=True, exist_ok=True)
+        write_archive(archive)
+    return str(archive), SYNTHETIC
+
+
+def leaving_out(training: Training, *locations: str | Path | None) -> Training:
+    """The training, with a data archive or an output folder kept out of its source snapshot."""
+    source = training.source_folder().resolve()
+    paths = [Path(location).expanduser().resolve() for location in locations if location]
+    inside = [path.relative_to(source).as_posix() for path in paths if source in path.parents]
+    return training.model_copy(
+        update={"exclude": (*training.exclude, *(f"/{literal_pattern(p)}" for p in inside))}
+    )

@@ -1,0 +1,81 @@
+"""The verbs that a place to run offers. Identity, attempts and waiting are the supervisor's business."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from prefect_training.jobs.files import Files
+from prefect_training.jobs.fingerprint import Fingerprint
+from prefect_training.jobs.records import Attempt
+from prefect_training.jobs.states import JobStatus
+from prefect_training.jobs.work import Work
+
+
+@dataclass(frozen=True)
+class Submission:
+    attempt: Attempt
+    work: Work
+
+
+class Backend(ABC):
+    """One instance serves one task call, so it may remember a source snapshot for that long.
+
+    Any verb may raise `TransientError`, and is then called again. A request that can never work raises
+    `InvalidInput`.
+    """
+
+    # As in "Slurm job 4711".
+    label: str
+    files: Files
+    # Seconds between calls of `poll`. A back end that must ask less often keeps its own cache.
+    poll_interval: float
+    # Whether a data archive travels as one object and is unpacked by each job.
+    unpacks_in_job: bool = False
+
+    @property
+    def place(self) -> str:
+        """Tells this compute from others in a job's identity."""
+        return self.files.root
+
+    @abstractmethod
+    def check(self, work: Work) -> Fingerprint:
+        """Refuse work that cannot run here, and say what its source and inputs are now. Writes nothing."""
+
+    @abstractmethod
+    def plan(self, submission: Submission) -> str:
+        """The very script or request that `submit` would send. Writes nothing."""
+
+    @abstractmethod
+    def submit(self, submissions: Sequence[Submission], max_parallel: int | None = None) -> None:
+        """Start each attempt at most once, however often and from however many processes this is called,
+        finishing whatever an earlier call left half done."""
+
+    @abstractmethod
+    def poll(self, attempts: Sequence[Attempt]) -> list[JobStatus | None]:
+        """Find each attempt and say how it is; None if it still needs `submit`."""
+
+    @abstractmethod
+    def cancel(self, attempts: Sequence[Attempt]) -> None:
+        """Ask each attempt to stop. One that has not started never will, and polls as cancelled."""
+
+    @abstractmethod
+    def read_log(self, attempt: Attempt, cursor: str | None) -> tuple[bytes, str | None]:
+        """A bounded piece of the log from `cursor` on, and the next cursor. Empty at the end so far."""
+
+    @abstractmethod
+    def log_tail(self, attempt: Attempt) -> bytes:
+        """The last few kilobytes of the log."""
+
+    @abstractmethod
+    def log_location(self, attempt: Attempt) -> str: ...
+
+    @abstractmethod
+    def output_location(self, attempt: Attempt) -> str: ...
+
+    @abstractmethod
+    def model_location(self, attempt: Attempt) -> str: ...
+
+    def fetch_model(self, location: str, destination: Path) -> None:
+        """Put a model's files, unpacked, into an empty folder on the worker."""
+        self.files.fetch(location, destination)

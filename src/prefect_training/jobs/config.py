@@ -1,0 +1,76 @@
+"""Reading descriptions from YAML files, with errors that name the field."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from prefect_training.errors import InvalidInput
+
+Described = TypeVar("Described", bound=BaseModel)
+
+
+class _Constructor(SafeConstructor):
+    """A value that looks like a date stays text."""
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
+def read_yaml(path: str | Path) -> dict[str, Any]:
+    """YAML 1.2, in which `1e-3` is a number and `11:00:00` and `no` are text. JSON is YAML too."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _Constructor
+    try:
+        fields = yaml.load(Path(path).expanduser().read_bytes())
+    except OSError as error:
+        raise InvalidInput(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        advice = "Indent with spaces, and put regular expressions in single quotes."
+        raise InvalidInput(f"{path}{line} is not valid YAML: {error.problem}. {advice}") from None
+    except (YAMLError, ValueError) as error:
+        raise InvalidInput(
+            f"{path} is not YAML text ({str(error).splitlines()[0]}). Save it as UTF-8."
+        ) from None
+    if not isinstance(fields, dict):
+        raise InvalidInput(f"{path} holds no settings. Write them as `name: value` lines.")
+    return fields
+
+
+def validated(kind: type[Described], fields: Mapping[str, Any], origin: str) -> Described:
+    """Build a description or a block. `origin` says where the fields came from, for the error."""
+    try:
+        return kind.model_validate(dict(fields))
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            where = ".".join(str(part) for part in problem["loc"] if "[" not in str(part))
+            words = "this field is missing" if problem["type"] == "missing" else problem["msg"]
+            problems.append(f"{where + ': ' if where else ''}{words.removeprefix('Value error, ')}")
+        raise InvalidInput(f"{origin}: " + "\n  ".join(problems)) from None
+
+
+def located_in(config: str | Path, program: Any) -> Any:
+    """A program's fields, with relative paths starting from the config file's folder.
+
+    The file stays out of the snapshot: what it says is in the identity already, and raising the budget in
+    it must not count as changed source.
+    """
+    if not isinstance(program, dict):
+        return program
+    path = Path(config).expanduser().absolute()
+    base_dir = path.parent / Path(str(program.get("base_dir") or "")).expanduser()
+    exclude = program.get("exclude") or []
+    exclude = [*exclude, literal_pattern(path.name)] if isinstance(exclude, list) else exclude
+    return {**program, "base_dir": str(base_dir), "exclude": exclude}
+
+
+def literal_pattern(name: str) -> str:
+    """A .gitignore pattern for exactly this file name."""
+    return re.sub(r"[\\*?\[\]!# ]", r"\\\g<0>", name)

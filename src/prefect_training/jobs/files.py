@@ -1,0 +1,56 @@
+"""How the worker reaches the files beside a job: on its own disk, over SSH or in S3."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+
+class Files(ABC):
+    """Locations are absolute. Methods take many at once, since each call may cross a network; one that
+    could not get through raises `TransientError`."""
+
+    # The work folder, under which everything of ours lies.
+    root: str
+    # Whether the worker and the jobs see the same file system.
+    shared: bool
+
+    @abstractmethod
+    def read(self, locations: Sequence[str]) -> list[bytes | None]:
+        """Each file whole, or None where there is none."""
+
+    @abstractmethod
+    def publish(self, contents: Mapping[str, bytes], *, private: bool = False) -> list[bytes]:
+        """Create each file that is absent, whole or not at all, and return what now stands at each."""
+
+    @abstractmethod
+    def names(self, folder: str) -> list[str]:
+        """What lies directly in a folder, sorted; nothing if there is no such folder."""
+
+    @abstractmethod
+    def stamp(self, location: str) -> str | None:
+        """A digest that changes when the data at a location does, or None if nothing is there."""
+
+    @abstractmethod
+    def staged_at(self, location: str) -> str:
+        """Where jobs find this data once it is staged. What only the worker has is addressed by content."""
+
+    @abstractmethod
+    def stage(self, location: str) -> str:
+        """Upload this data unless the compute has it already, and return `staged_at`."""
+
+    @abstractmethod
+    def fetch(self, location: str, destination: Path) -> None:
+        """Copy what the folder at a location holds into a folder on the worker."""
+
+
+class PosixFiles(Files):
+    """A real file system, which also has growing logs and locks."""
+
+    @abstractmethod
+    def read_part(self, location: str, offset: int, limit: int) -> bytes:
+        """At most `limit` bytes from `offset`, which counts from the end when negative; none if absent."""
+
+    @abstractmethod
+    def try_lock(self, location: str) -> AbstractContextManager[bool]:
+        """Whether the lock was free. If so, it is held until the block ends or the process dies."""

@@ -1,0 +1,56 @@
+"""Telling the run's log what its jobs are doing."""
+
+import time
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from prefect_training.jobs.backend import Backend
+from prefect_training.jobs.logs import LogStream
+from prefect_training.jobs.run import Run
+from prefect_training.jobs.states import JobState, JobStatus
+from prefect_training.jobs.tracked import Tracked
+
+# With more jobs than this, the log gives counts in place of each job's story.
+_FEW_JOBS = 4
+_SECONDS_BETWEEN_COUNTS = 10.0
+
+
+class Narrator:
+    def __init__(self, backend: Backend, run: Run, jobs: Collection[Tracked]) -> None:
+        self._backend = backend
+        self._run = run
+        self._jobs = jobs
+        self._last_counts = Counter[JobState]()
+        self._next_count_time = 0.0
+
+    def names(self, jobs: Sequence[Tracked]) -> str:
+        more = f" and {len(jobs) - _FEW_JOBS} more" if len(jobs) > _FEW_JOBS else ""
+        return ", ".join(job.title(self._backend.label) for job in jobs[:_FEW_JOBS]) + more
+
+    def tell_story(self, job: Tracked, before: JobStatus | None) -> None:
+        if not (status := job.status) or not 0 < len(self._jobs) <= _FEW_JOBS:
+            return
+        title = job.title(self._backend.label)
+        news = not before or (before.state, before.reason) != (status.state, status.reason)
+        if news and not status.state.ended:
+            where = f" on {status.node}" if status.node else ""
+            why = f": {status.reason}" if status.reason else "."
+            self._run.log.info(f"{title} is {status.state}{where}{why}")
+        if status.state is not JobState.PENDING:
+            job.stream = job.stream or LogStream(self._backend, job.attempt)
+            job.stream.show(self._run, job.work.program.env, ended=status.state.ended)
+        if news and status.state is JobState.COMPLETED:
+            self._run.log.info(f"{title} has completed.")
+
+    def tell_counts(self) -> None:
+        due = time.monotonic() > self._next_count_time or all(job.result for job in self._jobs)
+        if len(self._jobs) <= _FEW_JOBS or not due:
+            return
+        statuses = [job.status for job in self._jobs if job.status]
+        counts = Counter(status.state for status in statuses)
+        if counts != self._last_counts:
+            self._last_counts, self._next_count_time = counts, time.monotonic() + _SECONDS_BETWEEN_COUNTS
+            reasons = sorted({s.reason for s in statuses if s.state is JobState.PENDING and s.reason})
+            why = f" Pending: {'; '.join(reasons[:3])}" if reasons else ""
+            tally = ", ".join(f"{counts[state]} {state}" for state in JobState if counts[state])
+            self._run.log.info(f"{len(self._jobs)} jobs: {tally}.{why}")

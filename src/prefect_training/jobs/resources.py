@@ -1,0 +1,45 @@
+"""What a job asks of the machines it runs on."""
+
+from pydantic import Field
+
+from prefect_training.jobs.description import Description, Text
+from prefect_training.jobs.units import Duration, Memory
+
+
+class Resources(Description):
+    """`cpus`, `gpus` and `memory` are per node. What is left unset is decided by the batch script, the
+    block or the scheduler, in that order."""
+
+    nodes: int | None = Field(None, ge=1, title="Nodes", description="How many machines. One if unset.")
+    cpus: int | None = Field(None, ge=1, title="CPUs", description="Cores on each node.")
+    gpus: int | None = Field(None, ge=0, title="GPUs", description="GPUs on each node. None if unset.")
+    gpu_type: str | None = Field(None, title="GPU type", description="Slurm's name for it, such as a100.")
+    memory: Memory | None = Field(None, title="Memory", description="On each node, such as 32G.")
+    time_limit: Duration | None = Field(None, title="Time limit", description="Such as 2h or 11:00:00.")
+    processes_per_node: int | None = Field(
+        None,
+        ge=1,
+        title="Processes per node",
+        description="Ranks that a training starts on each node. One per GPU if unset, else one.",
+    )
+    tasks: int | None = Field(None, ge=1, title="Tasks", description="Slurm task slots in the whole job.")
+    partition: Text | None = Field(None, title="Partition", description="Slurm partition, or a comma list.")
+    account: Text | None = Field(None, title="Account", description="Slurm account to charge.")
+    qos: Text | None = Field(None, title="QOS", description="Slurm quality of service.")
+    constraint: Text | None = Field(None, title="Constraint", description="Slurm node features required.")
+    exclude_nodes: tuple[str, ...] = Field((), title="Exclude nodes", description="Nodes to keep off.")
+    options: dict[str, bool | Text] = Field(
+        {}, title="Other sbatch options", description="By long name; true for one that takes no value."
+    )
+
+    @property
+    def node_count(self) -> int:
+        return self.nodes or 1
+
+    @property
+    def gpus_per_node(self) -> int:
+        return self.gpus or 0
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.processes_per_node or self.gpus or 1

@@ -1,0 +1,43 @@
+"""Which endings earn a job another attempt within one execution."""
+
+from collections.abc import Sequence
+
+from pydantic import Field
+
+from prefect_training.jobs.description import Description
+from prefect_training.jobs.states import JobState
+
+
+class RetryPolicy(Description):
+    """A non-zero exit and a cancel are never retried: the same job would end the same way."""
+
+    interruptions: int = Field(
+        3, ge=0, title="Interruptions", description="New attempts after a node failure or preemption."
+    )
+    time_limits: int = Field(
+        0, ge=0, title="Time limits", description="New attempts, from the checkpoint, after the time limit."
+    )
+    memory_factor: float | None = Field(
+        None, gt=1, title="Memory factor", description="After running out of memory, ask for this much more."
+    )
+    memory_increases: int = Field(
+        2, ge=0, title="Memory increases", description="How often the memory factor is applied."
+    )
+    lost: int = Field(0, ge=0, title="Lost jobs", description="New attempts after a job vanished.")
+    reuse_changed: bool = Field(
+        False,
+        title="Reuse after changes",
+        description="Accept, with a warning, a finished job whose source or inputs have changed since.",
+    )
+
+    def allows(self, ending: JobState, earlier: Sequence[JobState]) -> bool:
+        budgets: dict[tuple[JobState, ...], int] = {
+            (JobState.NODE_FAILED, JobState.PREEMPTED): self.interruptions,
+            (JobState.TIMED_OUT,): self.time_limits,
+            (JobState.OUT_OF_MEMORY,): self.memory_increases if self.memory_factor else 0,
+            (JobState.LOST,): self.lost,
+        }
+        return any(
+            ending in causes and sum(state in causes for state in earlier) < budget
+            for causes, budget in budgets.items()
+        )

@@ -1,0 +1,37 @@
+"""Who is asking for the jobs. The tasks fill this in from Prefect; nothing below them knows Prefect."""
+
+import logging
+import time
+from dataclasses import dataclass, field
+from typing import Any
+from uuid import uuid4
+
+from prefect_training.jobs.failures import RunCancelled
+
+_SLICE_SECONDS = 0.5
+
+
+@dataclass
+class Run:
+    # Equal descriptions in one scope are one job.
+    scope: str
+    # One go at a flow run. A failure is final within it, and tried again by the next.
+    execution: str = field(default_factory=lambda: uuid4().hex)
+    log: "logging.Logger | logging.LoggerAdapter[Any]" = field(default=logging.getLogger("prefect_training"))
+
+    def raise_if_stopping(self) -> None:
+        """Called often while waiting, as a waiting thread is told of a cancel in no other way."""
+
+    def wants_jobs_stopped(self, error: BaseException) -> bool:
+        """Whether what ended a wait is a person's wish to stop, rather than a restart or a fault."""
+        return isinstance(error, KeyboardInterrupt | RunCancelled)
+
+    def how_to_resume(self) -> str:
+        return f"Run again with the key {self.scope!r} to re-attach"
+
+    def sleep(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        self.raise_if_stopping()
+        while (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(left, _SLICE_SECONDS))
+            self.raise_if_stopping()

@@ -1,0 +1,221 @@
+"""Runs each job once on any back end: attaches, submits, waits, retries by cause and cancels."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Literal
+
+from prefect_training.errors import InvalidInput, TrainingError, TransientError
+from prefect_training.jobs.attempts import Attempts, first_attempt
+from prefect_training.jobs.backend import Backend, Submission
+from prefect_training.jobs.failures import JobFailed, WaitTimedOut, explain
+from prefect_training.jobs.identity import identify
+from prefect_training.jobs.logs import quote_log
+from prefect_training.jobs.narrator import Narrator
+from prefect_training.jobs.records import Verdict, latest_attempts, write_off
+from prefect_training.jobs.run import Run
+from prefect_training.jobs.secrets import redact
+from prefect_training.jobs.states import JobResult, JobState, JobStatus
+from prefect_training.jobs.tracked import JobHandle, Tracked
+from prefect_training.jobs.work import Work
+
+_LONGEST_BACKOFF_SECONDS = 30.0
+_STOP_WAIT_SECONDS = 12.0
+
+
+class Supervisor:
+    def __init__(self, backend: Backend, run: Run, *, narrate: bool = True) -> None:
+        self.backend = backend
+        self.run = run
+        self._attempts = Attempts(backend, run)
+        self._jobs: dict[str, Tracked] = {}
+        self._narrator = Narrator(backend, run, self._jobs.values() if narrate else ())
+
+    def plan(self, work: Work) -> str:
+        """What would be sent for a first attempt. Starts nothing."""
+        identity = identify(work, self.run.scope, self.backend.place)
+        attempt = first_attempt(self.backend, work, identity, self.run.scope, self.backend.check(work))
+        return redact(self.backend.plan(Submission(attempt, work)), work.program.env)
+
+    def run_all(
+        self, works: Sequence[Work], *, max_parallel: int | None = None, timeout: float | None = None
+    ) -> list[Tracked]:
+        """Wait for every job, then raise `JobFailed` if any did not complete."""
+        with self.guard():
+            jobs = self.attach(works, max_parallel=max_parallel)
+            self.wait(jobs, timeout)
+        return jobs
+
+    def attach(
+        self, works: Sequence[Work], identities: Sequence[str] = (), max_parallel: int | None = None
+    ) -> list[Tracked]:
+        """Find or record each job's current attempt. `refresh` then submits what needs it."""
+        identities = identities or [identify(work, self.run.scope, self.backend.place) for work in works]
+        new = {key: work for key, work in zip(identities, works, strict=True) if key not in self._jobs}
+        for job in self._attempts.current(new):
+            job.max_parallel = max_parallel
+            self._jobs[job.attempt.identity] = job
+        return [self._jobs[identity] for identity in identities]
+
+    def adopt(self, handle: JobHandle) -> Tracked:
+        folder = handle.attempt.folder
+        latest = folder.startswith(f"{self.backend.files.root}/") and latest_attempts(
+            self.backend.files, [folder]
+        )
+        if not latest:
+            raise InvalidInput(f"{handle} is not on this compute. Pass the block that it was submitted to.")
+        return self._jobs.setdefault(handle.attempt.identity, Tracked(handle.work, latest[folder]))
+
+    def start(self, work: Work) -> JobHandle:
+        with self.guard():
+            (job,) = self.attach([work])
+            self.repeat(lambda: self.refresh() or job.status is not None)
+        assert job.status
+        return JobHandle(job.status.job_id, work, job.attempt)
+
+    def wait(self, jobs: Sequence[Tracked], timeout: float | None = None) -> None:
+        if not self.repeat(self.refresh, timeout):
+            raise WaitTimedOut(f"Gave up waiting after {timeout:g} s. Nothing was cancelled.")
+        if failed := [job for job in jobs if job.result and job.result.state is not JobState.COMPLETED]:
+            self.write_off(failed, "failed")
+            raise JobFailed([job.result for job in jobs if job.result])
+
+    def repeat(self, step: Callable[[], bool], timeout: float | None = None) -> bool:
+        """Call `step` at the back end's pace until it is true, riding out outages. False on time-out."""
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        backoff, complaint = 0.0, ""
+        while True:
+            started = time.thread_time()
+            try:
+                if step():
+                    return True
+                backoff, complaint = 0.0, ""
+            except TransientError as error:
+                backoff = min(max(1.0, backoff * 2), _LONGEST_BACKOFF_SECONDS)
+                if str(error) != complaint:
+                    self.run.log.warning(f"{error} Still trying; the jobs are not affected.")
+                    complaint = str(error)
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            # Watching thousands of jobs must not take the processor from them.
+            busy = min(4 * (time.thread_time() - started), 0.25)
+            self.run.sleep(min(max(self.backend.poll_interval, backoff, busy), left))
+
+    def refresh(self) -> bool:
+        """Bring every unfinished job one step on. True when all have their result."""
+        if unsubmitted := self._poll(self._unfinished()):
+            self._submit(unsubmitted)
+            self._poll(unsubmitted)
+        ended = {job: job.status for job in self._unfinished() if job.status and job.status.state.ended}
+        retried = {}
+        for job, status in ended.items():
+            if job.work.program.retry.allows(status.state, job.attempt.retried):
+                retried[job] = (*job.attempt.retried, status.state)
+                cause = self._explain(job, status).splitlines()[0]
+                self.run.log.warning(f"{cause} Starting attempt {job.attempt.number + 1}.")
+            else:
+                job.result = self._result(job, status)
+        self._attempts.advance(retried)
+        self._narrator.tell_counts()
+        return not self._unfinished()
+
+    def cancel(self, jobs: Iterable[Tracked]) -> None:
+        """Ask the jobs to stop, without waiting until they have."""
+        if alive := [job for job in jobs if not job.result]:
+            self.write_off(alive, "cancelled")
+            self.backend.cancel([job.attempt for job in alive])
+
+    def write_off(
+        self, jobs: Iterable[Tracked], reason: Literal["failed", "cancelled", "refused", "rejected"]
+    ) -> None:
+        """Let the next execution give these jobs a new attempt."""
+        execution = self.run.execution
+        verdicts = {
+            job.attempt: Verdict(execution=execution, reason=reason, state=job.result and job.result.state)
+            for job in jobs
+        }
+        write_off(self.backend.files, verdicts)
+
+    def stop_all(self) -> None:
+        """Cancel everything, and stay a little to see it stop. Works while the run itself is stopping."""
+        if not (alive := self._unfinished()):
+            return
+        self.run.log.warning(f"Cancelling {self._narrator.names(alive)}.")
+        deadline = time.monotonic() + _STOP_WAIT_SECONDS
+        cancelled = False
+        while time.monotonic() < deadline:
+            with suppress(TransientError):
+                if not cancelled:
+                    self.cancel(alive)
+                    cancelled = True
+                statuses = self.backend.poll([job.attempt for job in alive])
+                if all(status is None or status.state.ended for status in statuses):
+                    return
+            time.sleep(min(self.backend.poll_interval, 1))
+        if not cancelled:
+            raise TrainingError(
+                f"Could not cancel {self._narrator.names(alive)}. Use `prefect-training jobs cancel`."
+            )
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """However the block is left, jobs stop only if a person wished it."""
+        try:
+            yield
+        except BaseException as error:
+            if self._unfinished() and self.run.wants_jobs_stopped(error):
+                self.stop_all()
+            elif alive := [job for job in self._unfinished() if job.status]:
+                self.run.log.warning(
+                    f"Left running: {self._narrator.names(alive)}. {self.run.how_to_resume()}, "
+                    f"or stop with `prefect-training jobs cancel {alive[0].attempt.job_name}`."
+                )
+            raise
+
+    def _unfinished(self) -> list[Tracked]:
+        return [job for job in self._jobs.values() if not job.result]
+
+    def _poll(self, jobs: Sequence[Tracked]) -> list[Tracked]:
+        """Note each job's status, and return the jobs that still need submitting."""
+        statuses = self.backend.poll([job.attempt for job in jobs]) if jobs else []
+        for job, status in zip(jobs, statuses, strict=True):
+            before, job.status = job.status, status
+            self._narrator.tell_story(job, before)
+        return [job for job in jobs if job.status is None]
+
+    def _submit(self, jobs: Sequence[Tracked]) -> None:
+        batches = defaultdict(list)
+        for job in jobs:
+            batches[job.max_parallel].append(job.submission)
+        try:
+            for max_parallel, submissions in batches.items():
+                self.backend.submit(submissions, max_parallel)
+        except InvalidInput:
+            self.write_off(self._poll(jobs), "refused")
+            raise
+
+    def _explain(self, job: Tracked, status: JobStatus) -> str:
+        program = job.work.program
+        words = explain(job.title(self.backend.label), status, program.resources_after(job.attempt.retried))
+        return redact(words, program.env)
+
+    def _result(self, job: Tracked, status: JobStatus) -> JobResult:
+        error = ""
+        if status.state is not JobState.COMPLETED:
+            error = (
+                f"{self._explain(job, status)} {quote_log(self.backend, job.attempt, job.work.program.env)}"
+            )
+        return JobResult(
+            name=job.work.name,
+            job_id=status.job_id,
+            state=status.state,
+            exit_code=status.exit_code,
+            attempt=job.attempt.number,
+            node=status.node,
+            seconds=status.seconds,
+            log=self.backend.log_location(job.attempt),
+            output=self.backend.output_location(job.attempt),
+            changed_since=job.changed_since,
+            error=error,
+        )

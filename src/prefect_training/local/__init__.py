@@ -1,0 +1,1 @@
+"""Jobs as detached processes on the worker's own machine."""

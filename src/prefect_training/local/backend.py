@@ -1,0 +1,164 @@
+"""The back-end verbs for the worker's own machine."""
+
+import fcntl
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+
+from prefect_training.errors import InvalidInput, TrainingError
+from prefect_training.jobs.backend import Submission
+from prefect_training.jobs.claims import draft_of
+from prefect_training.jobs.disk import DiskFiles
+from prefect_training.jobs.fingerprint import Fingerprint
+from prefect_training.jobs.records import Attempt
+from prefect_training.jobs.states import JobState, JobStatus
+from prefect_training.jobs.work import Work
+from prefect_training.local import markers, process_tree
+from prefect_training.training.description import Training
+from prefect_training.training.shell_backend import ShellBackend
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def visible_gpus() -> list[str]:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [gpu for gpu in visible.replace(",", " ").split() if gpu != "-1"]
+    with suppress(OSError, subprocess.SubprocessError):
+        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+        return subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout.split()
+    return []
+
+
+class LocalBackend(ShellBackend):
+    label = "local"
+    poll_interval = 0.02
+
+    def __init__(
+        self,
+        work_dir: str,
+        *,
+        python: str | None = None,
+        setup: Sequence[str] = (),
+        max_jobs: int | None = None,
+        gpus: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(DiskFiles(work_dir), python, setup)
+        self._max_jobs = max_jobs or usable_cores()
+        self._given_gpus = gpus
+
+    @cached_property
+    def gpus(self) -> list[str]:
+        return visible_gpus() if self._given_gpus is None else list(dict.fromkeys(self._given_gpus))
+
+    def check(self, work: Work) -> Fingerprint:
+        resources = work.program.resources
+        if resources.node_count > 1:
+            raise InvalidInput(
+                f"resources.nodes: {work.name} asks for {resources.nodes} nodes, and this is one machine. "
+                "Use a SlurmCluster or SageMaker block, or ask for processes_per_node instead."
+            )
+        if resources.gpus and resources.gpus > len(self.gpus):
+            raise InvalidInput(
+                f"resources.gpus: {work.name} asks for {resources.gpus}, and this machine offers "
+                f"{len(self.gpus)}. Ask for fewer, or list them in the block's gpus."
+            )
+        return super().check(work)
+
+    def plan(self, submission: Submission) -> str:
+        launch, program = self.launch(submission), submission.work.program
+        lines = ["#!/usr/bin/env bash"]
+        if cpus := program.resources.cpus:
+            ranks = program.resources.ranks_per_node if isinstance(program, Training) else 1
+            lines.append(f"export OMP_NUM_THREADS={max(1, cpus // ranks)}")
+        return "\n".join([*lines, *launch.preamble, f"exec -- {shlex.join(launch.command)}", ""])
+
+    def submit(self, submissions: Sequence[Submission], max_parallel: int | None = None) -> None:
+        self.stage(submissions)
+        self.files.publish(
+            {s.attempt.path("sh"): os.fsencode(self.plan(s)) for s in submissions}, private=True
+        )
+        attempts = [self._batch_entry(submission) for submission in submissions]
+        batch = markers.encode(
+            attempts=attempts,
+            max_parallel=max_parallel,
+            max_jobs=self._max_jobs,
+            gpus=self.gpus if any(attempt["gpus"] for attempt in attempts) else [],
+            slots=f"{self.files.root}/slots/{socket.gethostname()}",
+        )
+        with draft_of(f"{self.files.root}/batch", batch) as draft, open(draft, "r+b") as batch_file:
+            fcntl.flock(batch_file, fcntl.LOCK_EX)
+            for submission in submissions:
+                link = submission.attempt.path(f"queued{os.path.basename(draft)}")
+                os.link(draft, link)
+                os.replace(link, submission.attempt.path("queued"))
+            launcher = subprocess.run(
+                [sys.executable, "-P", "-m", "prefect_training.local.launcher"],
+                stdin=batch_file,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
+            )
+        if launcher.returncode:
+            raise TrainingError(
+                f"The local launcher did not start: {launcher.stderr.decode(errors='replace')}"
+            )
+
+    def poll(self, attempts: Sequence[Attempt]) -> list[JobStatus | None]:
+        return [self._status(attempt) for attempt in attempts]
+
+    def cancel(self, attempts: Sequence[Attempt]) -> None:
+        # Last first, or a slot that comes free would start a job that is about to be cancelled.
+        for attempt in reversed(attempts):
+            markers.request_stop(attempt.path(""))
+        for attempt in attempts:
+            if self._wrapper_died(attempt):
+                process_tree.stop(attempt.path(""))
+
+    def _batch_entry(self, submission: Submission) -> dict[str, object]:
+        resources = submission.work.program.resources
+        return {
+            "prefix": submission.attempt.path(""),
+            "gpus": resources.gpus_per_node,
+            "time_limit": resources.time_limit and resources.time_limit.total_seconds(),
+        }
+
+    def _wrapper_died(self, attempt: Attempt) -> bool:
+        start = markers.read(attempt.path("start"))
+        return (
+            start is not None
+            and not start.get("forestalled")
+            and not markers.is_held(attempt.path("start"))
+            and not os.path.exists(attempt.path("exit"))
+        )
+
+    def _status(self, attempt: Attempt) -> JobStatus | None:
+        """Each lock is looked at before the file that its holder writes last, so no step is missed."""
+        name = attempt.job_name
+        queued = markers.is_held(attempt.path("queued"))
+        if (start := markers.read(attempt.path("start"))) is None:
+            waited = time.time() - attempt.created.timestamp()
+            reason = f"waiting for a free GPU or one of {self._max_jobs} job slots" if waited > 2 else ""
+            return JobStatus(name, JobState.PENDING, reason) if queued else None
+        if start.get("forestalled"):
+            return JobStatus(name, JobState.CANCELLED, "it had not started")
+        if markers.is_held(attempt.path("start")):
+            return JobStatus(name, JobState.RUNNING)
+        if end := markers.read(attempt.path("exit")):
+            return JobStatus(
+                name, JobState(end["state"]), end["reason"], end["exit_code"], seconds=end["seconds"]
+            )
+        if process_tree.processes_of(attempt.path("")):
+            return JobStatus(
+                name, JobState.RUNNING, "its wrapper was killed, so its exit status will be unknown"
+            )
+        if os.path.exists(attempt.path("cancel")):
+            return JobStatus(name, JobState.CANCELLED)
+        return JobStatus(name, JobState.LOST, "the machine restarted or its wrapper was killed")

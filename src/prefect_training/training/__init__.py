@@ -1,0 +1,1 @@
+"""The script contract, the source bundle, and metrics from logs."""

@@ -1,0 +1,86 @@
+"""The description of a hyperparameter search."""
+
+import math
+import os
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from prefect_training.jobs.description import Text
+from prefect_training.jobs.units import Duration
+from prefect_training.jobs.work import Work
+from prefect_training.training.description import Located, ParameterName, Training
+from prefect_training.training.metrics import default_pattern
+from prefect_training.tuning.space import Float, Range
+
+DEFAULT_TRIALS = 10
+_SPELLINGS = {"minimise": "minimize", "min": "minimize", "maximise": "maximize", "max": "maximize"}
+
+
+def _word(given: object) -> object:
+    return _SPELLINGS.get(word := given.strip().lower(), word) if isinstance(given, str) else given
+
+
+Direction = Annotated[Literal["minimize", "maximize"], BeforeValidator(_word)]
+Strategy = Annotated[Literal["bayesian", "random", "grid", "hyperband"], BeforeValidator(_word)]
+
+
+class Tuning(Work):
+    """A search for the hyperparameters with which a training does best."""
+
+    # So that a larger budget continues the same search.
+    outside_identity: ClassVar[frozenset[str]] = frozenset({"max_trials", "max_time", "max_parallel"})
+
+    name: Text = Field("tune", min_length=1, title="Name", description="Shown in logs and in the scheduler.")
+    training: Training = Field(title="Training", description="What each trial runs.")
+    space: dict[ParameterName, Range] = Field(
+        min_length=1, title="Search space", description="A range for each hyperparameter to tune."
+    )
+    objective: str = Field(min_length=1, title="Objective", description="The metric that ranks the trials.")
+    direction: Direction = Field(title="Direction", description="Whether lower or higher is better.")
+    strategy: Strategy = Field("bayesian", title="Strategy")
+    max_trials: int | None = Field(
+        None, ge=1, title="Trials", description=f"{DEFAULT_TRIALS} if unset, or the whole grid."
+    )
+    max_time: Duration | None = Field(
+        None, title="Time budget", description="Trials still running after this long are stopped."
+    )
+    max_parallel: int = Field(1, ge=1, title="Parallel trials")
+    seed: int | None = Field(
+        None, ge=0, lt=2**31, title="Seed", description="Makes the suggestions repeatable."
+    )
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if self.training.metrics and self.objective not in self.training.metrics:
+            raise ValueError(
+                f"objective {self.objective!r} is not among training.metrics "
+                f"({', '.join(self.training.metrics)}); name one of those, or add its pattern"
+            )
+        if both := sorted(self.space.keys() & self.training.hyperparameters.keys()):
+            raise ValueError(f"{both[0]} is in both space and training.hyperparameters; remove it from one")
+        floats = [name for name, values in self.space.items() if isinstance(values, Float)]
+        if self.strategy == "grid" and floats:
+            raise ValueError(f"space.{floats[0]} is a float range, which has no grid; list its values")
+        return self
+
+    @property
+    def program(self) -> Training:
+        return self.training
+
+    @property
+    def metric_patterns(self) -> dict[str, str]:
+        return self.training.metrics or {self.objective: default_pattern(self.objective)}
+
+    @property
+    def trial_budget(self) -> int:
+        if self.strategy != "grid":
+            return self.max_trials or DEFAULT_TRIALS
+        grid = math.prod(
+            len(values.values) for values in self.space.values() if not isinstance(values, Float)
+        )
+        return min(grid, self.max_trials or grid)
+
+    def on(self, dataset: Located | str | os.PathLike[str]) -> Self:
+        """This search with `dataset` in its training's main channel."""
+        return self.model_copy(update={"training": self.training.on(dataset)})

@@ -1,0 +1,37 @@
+"""Tasks that train one model and fetch it."""
+
+from pathlib import Path
+
+from prefect_training.blocks.compute import Compute
+from prefect_training.jobs.supervisor import Supervisor
+from prefect_training.tasks.defining import training_task
+from prefect_training.tasks.runs import current_run
+from prefect_training.training.description import Training
+from prefect_training.training.model import Model, download
+from prefect_training.training.result import TrainingResult
+
+
+@training_task("train {training.name}")
+def train(
+    training: Training, *, compute: Compute, key: str | None = None, timeout: float | None = None
+) -> TrainingResult:
+    """Run a training script once, on as many nodes and ranks as its resources say.
+
+    Raises `JobFailed` unless it completes.
+    """
+    backend = compute.backend()
+    (job,) = Supervisor(backend, current_run(key)).run_all([training], timeout=timeout)
+    return TrainingResult.of(job, backend)
+
+
+@training_task("download the model of {result.name}")
+def download_model(result: TrainingResult, destination: str | Path, *, compute: Compute) -> Model:
+    """Bring what a training saved in $SM_MODEL_DIR into a folder on the worker."""
+    wanted = Model(
+        path=Path(destination),
+        job_id=result.job_id,
+        location=result.model,
+        params=result.hyperparameters,
+        metrics=result.metrics,
+    )
+    return download(wanted, compute.backend().fetch_model)

@@ -1,0 +1,82 @@
+"""Tasks that search for hyperparameters, fetch the best model and report."""
+
+from pathlib import Path
+
+from prefect_training.blocks.compute import Compute
+from prefect_training.jobs.run import Run
+from prefect_training.tasks.artifacts import ProgressBar, show_report
+from prefect_training.tasks.defining import training_task
+from prefect_training.tasks.runs import current_run
+from prefect_training.training.model import Model, download
+from prefect_training.tuning.description import Tuning
+from prefect_training.tuning.result import TuningFailed, TuningResult
+from prefect_training.tuning.wording import describe_best, describe_trial
+
+_TOLD_AT_ONCE = 10
+
+
+class _Progress:
+    """Tells of each trial as it ends, with the best value so far."""
+
+    def __init__(self, budget: int, run: Run) -> None:
+        self._budget = budget
+        self._run = run
+        self._bar = ProgressBar()
+        self._told: set[int] = set()
+
+    def __call__(self, result: TuningResult) -> None:
+        ended = [trial for trial in result.trials if trial.state != "running"]
+        if not (new := [trial for trial in ended if trial.number not in self._told]):
+            return
+        self._told |= {trial.number for trial in new}
+        for trial in new[-_TOLD_AT_ONCE:]:
+            tell = self._run.log.warning if trial.state == "failed" else self._run.log.info
+            tell(describe_trial(trial, result.objective))
+        budget = max(self._budget, len(ended))
+        count = f"{len(ended)} of {budget} trials"
+        self._run.log.info(f"{count} done. Best so far: {describe_best(result)}.")
+        self._bar.show(
+            len(ended) / budget, count + (f", best {result.best.value:.6g}" if result.best else "")
+        )
+
+
+@training_task("tune {tuning.name}")
+def tune(tuning: Tuning, *, compute: Compute, key: str | None = None) -> TuningResult:
+    """Run a search, or resume the one that this scope already has.
+
+    A trial that fails is recorded and the search goes on. Raises `TuningFailed`, with the trials there
+    were, if it ends without a best trial.
+    """
+    run = current_run(key)
+    return compute.run_tuning(tuning, run, _Progress(tuning.trial_budget, run))
+
+
+@training_task("download the best model")
+def download_best_model(tuning: TuningResult | str, destination: str | Path, *, compute: Compute) -> Model:
+    """Bring the best trial's model into a folder on the worker, unless it is there already.
+
+    `tuning` is what `tune` returned, or the name of any search on this compute.
+    """
+    result = compute.find_tuning(tuning) if isinstance(tuning, str) else tuning
+    if (best := result.best) is None:
+        raise TuningFailed(f"{result.id} has no completed trial with a value for {result.objective}.", result)
+    wanted = Model(
+        path=Path(destination),
+        job_id=best.job_id,
+        location=best.model,
+        params=best.params,
+        metrics=best.metrics,
+        value=best.value,
+    )
+    return download(wanted, compute.backend().fetch_model)
+
+
+@training_task("report on {result.name}")
+def report_tuning(result: TuningResult, model: Model | None, output: str | Path, *, note: str = "") -> Path:
+    """Write result.json, trials.csv, the plots and report.html, and show them on the run's page."""
+    # pandas and seaborn take seconds to import, and most tasks need neither.
+    from prefect_training.tuning.report import write_report
+
+    report = write_report(result, model, Path(output), note)
+    show_report(report, f"{result.name}-leaderboard")
+    return Path(output) / "report.html"

@@ -1,0 +1,10 @@
+import pytest
+
+from prefect_training.local.backend import LocalBackend
+from tests.support.contract import JobContract
+
+
+class TestLocalMachine(JobContract):
+    @pytest.fixture
+    def backend(self, tmp_path):
+        return lambda: LocalBackend(str(tmp_path / "work 100% 'é'"))
