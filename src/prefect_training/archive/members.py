@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -11,6 +12,7 @@ from prefect_training.errors import InvalidInput
 FILE, FOLDER, SYMLINK, HARD_LINK, SPECIAL = "file", "folder", "symlink", "hard link", "special"
 CHUNK = 1 << 20
 NANOSECONDS = 10**9
+BUFFERS = threading.local()
 
 
 class BadArchive(InvalidInput):
@@ -56,6 +58,15 @@ def damaged(name: str, how: str) -> BadArchive:
 
 def missing_library(name: str, feature: str, package: str) -> InvalidInput:
     return InvalidInput(f"{name} uses {feature}, which this Python cannot read. Run `pip install {package}`.")
+
+
+def read_reusing_memory(fd: int, size: int, offset: int) -> memoryview:
+    """Read up to two chunks into this thread's buffer, which the next call overwrites."""
+    try:
+        buffer: memoryview = BUFFERS.view
+    except AttributeError:
+        buffer = BUFFERS.view = memoryview(bytearray(2 * CHUNK))
+    return buffer[: os.preadv(fd, [buffer[:size]], offset)]
 
 
 def write_all(output: int, data: bytes | memoryview) -> None:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import errno
 import io
 import os
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, BinaryIO
 
 from prefect_training.archive.members import (
@@ -16,13 +15,16 @@ from prefect_training.archive.members import (
     cut_short,
     damaged,
     missing_library,
+    read_reusing_memory,
     write_all,
 )
 from prefect_training.archive.safety import Limits
-from prefect_training.archive.tar_headers import BLOCK, ZEROS, Headers, ReadAt, is_header
+from prefect_training.archive.tar_headers import BLOCK, ZEROS, Headers, is_header
 
 
-def copy_in_chunks(name: str, read_at: ReadAt, member: Member, output: int) -> None:
+def copy_in_chunks(
+    name: str, read_at: Callable[[int, int], bytes | memoryview], member: Member, output: int
+) -> None:
     offset = member.offset
     for start, length in [(0, member.size)] if member.detail is None else member.detail:
         os.lseek(output, start, os.SEEK_SET)
@@ -44,7 +46,6 @@ class PlainTar:
         self.name = name
         self.fd = file.fileno()
         self.size = os.fstat(self.fd).st_size
-        self.can_send = sys.platform == "linux"
 
     def read_at(self, size: int, offset: int) -> bytes:
         if offset > self.size:
@@ -61,18 +62,13 @@ class PlainTar:
         return member.offset
 
     def copy(self, member: Member, output: int) -> None:
-        if self.can_send and member.detail is None:
-            offset, end = member.offset, member.offset + member.size
-            try:
-                while offset < end and (sent := os.sendfile(output, self.fd, offset, end - offset)):
-                    offset += sent
-            except OSError as error:
-                if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
-                    raise
-                self.can_send = False
-            if offset == end:
+        # Reading and writing is quicker than sendfile, which fills the page cache in small pieces.
+        if member.detail is None and member.size <= CHUNK:
+            data = read_reusing_memory(self.fd, member.size, member.offset)
+            if len(data) == member.size:
+                write_all(output, data)
                 return
-        copy_in_chunks(self.name, self.read_at, member, output)
+        copy_in_chunks(self.name, partial(read_reusing_memory, self.fd), member, output)
 
 
 class CompressedTar:

@@ -230,7 +230,7 @@ def explained(root: str) -> Iterator[None]:
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise NoSpace(
-                f"The disk or quota that holds {root} is full ({error.strerror}), and nothing was marked done. "
+                f"The disk or quota that holds {root} is full ({error.strerror}). Nothing was marked done. "
                 "Free some space or choose another destination, then run it again."
             ) from None
         if error.errno is None:

@@ -21,6 +21,7 @@ from prefect_training.archive.members import (
     cut_short,
     damaged,
     missing_library,
+    read_reusing_memory,
     write_all,
 )
 
@@ -161,7 +162,7 @@ class Zip:
         if kind != FILE:
             if size > LONGEST_LINK:
                 raise struct.error
-            link = b"".join(self.content(member)).decode("utf-8", "surrogateescape")
+            link = b"".join(map(bytes, self.content(member))).decode("utf-8", "surrogateescape")
             member = member._replace(size=0, link=link)
         return member, ENTRY.size + len(rest)
 
@@ -192,7 +193,7 @@ class Zip:
         _, _, left, raw_name = member.detail
         name_end = LOCAL.size + len(raw_name)
         # One read usually fetches the header and all of the content.
-        first = os.pread(self.fd, name_end + USUAL_EXTRA + min(left, CHUNK), member.offset)
+        first = read_reusing_memory(self.fd, name_end + USUAL_EXTRA + min(left, CHUNK), member.offset)
         if (
             first[:4] != b"PK\3\4"
             or len(first) < name_end
@@ -201,7 +202,7 @@ class Zip:
             raise damaged(self.name, f"{member.path!r} is not where the index says")
         _, name_length, extra_length = LOCAL.unpack_from(first)
         start = LOCAL.size + name_length + extra_length
-        data = memoryview(first)[start : start + left]
+        data = first[start : start + left]
         offset = member.offset + start
         while True:
             yield data
@@ -209,7 +210,7 @@ class Zip:
             left -= len(data)
             if not left:
                 return
-            data = memoryview(os.pread(self.fd, min(left, CHUNK), offset))
+            data = read_reusing_memory(self.fd, min(left, CHUNK), offset)
             if not data:
                 raise cut_short(self.name, f"it ends inside {member.path!r}")
 
@@ -227,8 +228,8 @@ class Zip:
             raise damaged(self.name, f"{member.path!r} cannot be decompressed ({error})") from None
 
 
-def same_name(local: bytes, central: bytes) -> bool:
-    return local == central or local.replace(b"\\", b"/") == central.replace(b"\\", b"/")
+def same_name(local: memoryview, central: bytes) -> bool:
+    return local == central or bytes(local).replace(b"\\", b"/") == central.replace(b"\\", b"/")
 
 
 def inflated(chunks: Iterable[memoryview]) -> Iterator[bytes]:

@@ -33,7 +33,7 @@ def as_text(report: Report) -> str:
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="prefect-training check-coco",
-        description="Count a COCO data set and say what is wrong with it. The status is 0 if it has no errors.",
+        description="Count a COCO data set and say what is wrong with it. Errors give a non-zero status.",
     )
     add = parser.add_argument
     add("paths", nargs="+", metavar="PATH", help="a folder, an annotation file, or archives to unpack first")

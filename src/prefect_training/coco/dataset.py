@@ -29,7 +29,7 @@ class CocoSplit(BaseModel):
 class CocoDataset(BaseModel):
     """A data set that passed the check.
 
-    Paths are on the compute. Where each job unpacks the archive itself, they are relative to its data channel.
+    Paths are on the compute. Where each job unpacks the archive, they are relative to its data channel.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
