@@ -68,7 +68,7 @@ SHOW = "import json; from prefect_training import world; print(json.dumps(world.
 
 def test_a_batch_script_is_alone_and_a_step_counts_only_itself(tmp_path):
     show = shlex.join([sys.executable, "-c", SHOW])
-    log = batch(tmp_path, "-N 3 -n 6", ["sh", "-c", f"{show}; srun -N 1 -n 2 -w n2 {show}"])
+    log = batch(tmp_path, "-N 3 --ntasks-per-node=2", ["sh", "-c", f"{show}; srun -N 1 -n 2 -w n2 {show}"])
     worlds = [json.loads(line) for line in log.splitlines() if not line.startswith("srun: ")]
     assert [(w["size"], w["launcher"]) for w in worlds] == [(1, "single"), (2, "slurm"), (2, "slurm")]
     assert worlds[1]["hosts"] == ["n2"]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import os
+import signal
 import sys
 from types import ModuleType
 
@@ -27,6 +29,8 @@ def split(entry: str) -> tuple[str, str]:
 
 def run(entry: str, arguments: list[str], report: int | None = None) -> None:
     """`report` is a pipe to the launcher, which wants the traceback of a failure."""
+    # Python drops its handlers while it shuts down, and a late warning would then kill a finished script.
+    atexit.register(signal.signal, signal.SIGUSR1, signal.SIG_IGN)
     try:
         _call(*split(entry), arguments)
     except Exception as error:

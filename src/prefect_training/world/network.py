@@ -1,6 +1,7 @@
 """Turns what the launcher said into an address and interface that can be used."""
 
 import os
+from contextlib import closing
 
 from prefect_training.world.model import LOOPBACK, World
 
@@ -27,9 +28,9 @@ def interface_variables(world: World) -> dict[str, str]:
 
 
 def free_port() -> int:
-    import socket
+    from _socket import socket  # The module around it would add a sixth to a lone rank's start-up.
 
-    with socket.socket() as probe:
+    with closing(socket()) as probe:
         probe.bind((LOOPBACK, 0))
         return int(probe.getsockname()[1])
 

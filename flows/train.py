@@ -1,0 +1,184 @@
+"""Train one model on any number of ranks, fetch it and plot its metrics."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+from prefect import flow
+from pydantic import Field, JsonValue
+
+from prefect_training import tasks
+from prefect_training.blocks.choice import ComputeChoice, load_compute
+from prefect_training.blocks.compute import Compute
+from prefect_training.errors import InvalidInput
+from prefect_training.flows.common import DryRun, Key, Output, aligned, begin, summarise
+from prefect_training.flows.inputs import EXAMPLE, SYNTHETIC, Data, choose_data, leaving_out
+from prefect_training.jobs.config import located_in, read_yaml, validated
+from prefect_training.jobs.resources import Resources
+from prefect_training.jobs.supervisor import Supervisor
+from prefect_training.tasks.command_line import run_command
+from prefect_training.tasks.runs import current_run
+from prefect_training.tasks.world import plan_world
+from prefect_training.training.description import Training
+from prefect_training.training.model import Model, NoModel
+from prefect_training.training.result import TrainingResult
+
+Described = Annotated[Training | None, Field(title="Training", description="In place of a config file.")]
+Config = Annotated[
+    str | None,
+    Field(title="Config file", description="A training as YAML, on the worker. The example if unset."),
+]
+MoreResources = Annotated[
+    Resources | None, Field(title="Resources", description="The fields set here override the training's.")
+]
+Hyperparameters = Annotated[
+    dict[str, Any] | None, Field(title="Hyperparameters", description="Override the training's.")
+]
+ProveWorld = Annotated[
+    bool, Field(title="Prove the world", description="First run a short all-reduce job on the same layout.")
+]
+
+
+@flow(name="train", flow_run_name="training")
+def train(
+    training: Described = None,
+    data: Data = None,
+    compute: ComputeChoice = None,
+    output: Output = None,
+    config: Config = None,
+    resources: MoreResources = None,
+    hyperparameters: Hyperparameters = None,
+    prove_world: ProveWorld = False,
+    key: Key = None,
+    dry_run: DryRun = False,
+) -> TrainingResult | None:
+    """Prepare a COCO data set, set up the world, train, fetch the model and plot the metrics."""
+    training = leaving_out(choose_training(training, config, resources, hyperparameters), data, output)
+    block = load_compute(compute)
+    if dry_run:
+        current_run().log.info(plan(training, data, block, key))
+        return None
+    block.backend().check(training)
+    folder = begin("train", key, output)
+    data, note = choose_data(data, training)
+    if data:
+        training = training.on(tasks.prepare_coco(data, compute=block))
+    world = tasks.setup_world(training.resources, compute=block, prove=prove_world, env=training.env, key=key)
+    result = tasks.train(training, compute=block, key=key)
+    model = None
+    try:
+        with suppress(NoModel):
+            model = tasks.download_model(result, folder / "model", compute=block)
+    finally:
+        tasks.report_training(result, model, folder, note=f"{note}\n\nWorld: {world}.")
+    summarise("The training is done.", {"World": world, **outcome(result, model, folder)})
+    return result
+
+
+def choose_training(
+    training: Training | None,
+    config: str | None,
+    resources: Resources | None,
+    hyperparameters: dict[str, Any] | None,
+) -> Training:
+    if training and config:
+        raise InvalidInput("Both a training and a config file were given. Give one.")
+    if training is None:
+        path = config or EXAMPLE / "hpo.yaml"
+        fields = read_yaml(path)
+        # A search's config serves too, so that what was tuned can be trained at full length.
+        fields = fields.get("training", fields)
+        if not isinstance(fields, dict):
+            raise InvalidInput(f"{path}: training holds no settings. Write them under it as `name: value`.")
+        if not config:
+            fields.pop("resources", None)  # They suit a trial, which is one rank.
+        training = validated(Training, located_in(path, fields), str(path))
+    changes = {
+        "resources": dict(training.resources) | (resources.as_written() if resources else {}),
+        "hyperparameters": training.hyperparameters | (hyperparameters or {}),
+    }
+    training = validated(Training, dict(training) | changes, "The training")
+    training.entry()
+    return training
+
+
+def outcome(result: TrainingResult, model: Model | None, folder: Path) -> dict[str, object]:
+    return {
+        "Metrics": ", ".join(f"{name} {value:.6g}" for name, value in result.metrics.items()) or "none",
+        "Model": model.path if model else "none: the script saved nothing in $SM_MODEL_DIR",
+        "Report": folder / "report.html",
+        "Log": result.log,
+    }
+
+
+def plan(training: Training, data: str | None, compute: Compute, key: str | None) -> str:
+    backend = compute.backend()
+    choices = {
+        "Script": f"{training.script}, in {training.source_folder()}",
+        "World": plan_world(training.resources),
+        "Data": data or ", ".join(training.data.values()) or SYNTHETIC,
+        "Compute": f"{compute.get_block_type_name()}, in {backend.files.root}",
+    }
+    request = Supervisor(backend, current_run(key)).plan(training)
+    return f"Dry run: nothing was started.\n{aligned(choices)}\n\n{request}"
+
+
+def parse_setting(setting: str) -> tuple[str, JsonValue]:
+    name, equals, text = setting.partition("=")
+    if not equals:
+        raise InvalidInput(f"--set {setting} has no value. Write it as NAME=VALUE, such as lr=0.01.")
+    with suppress(ValueError):
+        # Numbers stay numbers in $SM_HPS; all else reaches the script as it was typed.
+        if type(number := json.loads(text)) in (int, float):
+            return name.strip(), number
+    return name.strip(), text
+
+
+def command(
+    *,
+    config: str | None = None,
+    data: str | None = None,
+    compute: str | None = None,
+    nodes: int | None = None,
+    gpus: int | None = None,
+    processes_per_node: int | None = None,
+    settings: Annotated[list[str] | None, Parameter(name="--set", negative=())] = None,
+    prove_world: bool = False,
+    key: str | None = None,
+    output: str | None = None,
+    dry_run: bool = False,
+) -> None:
+    """Train one model, on one node or many, fetch it and plot its metrics.
+
+    Args:
+        config: A YAML file that describes your training. The example if unset.
+        data: A COCO-format archive, folder or URI. The config's channels, or drawn shapes, if unset.
+        compute: A saved block, as slurm-cluster/NAME or sagemaker/NAME. This machine if unset.
+        nodes: How many machines.
+        gpus: GPUs on each node.
+        processes_per_node: Ranks on each node. One for each GPU if unset, else one.
+        settings: A hyperparameter, as NAME=VALUE. May be repeated.
+        prove_world: First run a short all-reduce job on the same layout.
+        key: Resumes the training that has this key, or starts it.
+        output: The folder for results. A new one under outputs/ if unset.
+        dry_run: Show the choices and start nothing.
+    """
+    layout = {"nodes": nodes, "gpus": gpus, "processes_per_node": processes_per_node}
+    resources = validated(Resources, layout, "The command line")
+    hyperparameters = dict(map(parse_setting, settings or ()))
+    # A mistake in the config is refused before Prefect's server has to start.
+    training = choose_training(None, config, resources, hyperparameters)
+    if dry_run:
+        print(plan(leaving_out(training, data, output), data, load_compute(compute), key))
+    else:
+        train(None, data, compute, output, config, resources, hyperparameters, prove_world, key)
+
+
+def main(argv: list[str] | None = None) -> None:
+    run_command("train", command, argv)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""The task that writes up a finished training."""
+
+from pathlib import Path
+
+from prefect_training.jobs.records import Record
+from prefect_training.reporting.files import replacing
+from prefect_training.tasks.artifacts import show_report
+from prefect_training.tasks.defining import training_task
+from prefect_training.training.model import Model
+from prefect_training.training.result import TrainingResult
+
+_COLUMNS = 3
+_MOST_MARKERS = 40
+
+
+@training_task("report on {result.name}")
+def report_training(
+    result: TrainingResult, model: Model | None, output: str | Path, *, note: str = ""
+) -> Path:
+    """Write result.json, metrics.csv, metrics.png and report.html, and show them on the run's page."""
+    # pandas and seaborn take seconds to import, and most tasks need neither.
+    import pandas as pd
+
+    from prefect_training.reporting.report import Report, Section
+    from prefect_training.reporting.tables import write_csv
+
+    folder = Path(output)
+    with replacing(folder / "result.json") as draft:
+        draft.write_bytes(_Saved(**dict(result), last=result.metrics).encode())
+    history = {name: values for name, values in result.history.items() if values}
+    rows = [(name, step, value) for name, values in history.items() for step, value in enumerate(values, 1)]
+    write_csv(pd.DataFrame(rows, columns=["metric", "step", "value"]), folder / "metrics.csv")
+
+    summary = [note, f"Job {result.job_id}. Log: {result.log}", f"Model: {model.path if model else 'none'}"]
+    if silent := [name for name in result.history if name not in history]:
+        summary.append(f"No line of the log matched the pattern for {', '.join(silent)}.")
+    elif not history:
+        summary.append("To plot what the script prints, give the training `metrics`.")
+    sections = [Section("Summary", "\n\n".join(summary))]
+    if history:
+        last = pd.DataFrame(result.metrics.items(), columns=["metric", "last value"])
+        sections.append(Section("Metrics", table=last, images=[_plot(history, folder / "metrics.png")]))
+    else:
+        (folder / "metrics.png").unlink(missing_ok=True)
+    if result.hyperparameters:
+        given = pd.DataFrame(result.hyperparameters.items(), columns=["name", "value"], dtype=object)
+        sections.append(Section("Hyperparameters", table=given))
+    report = Report(f"Training: {result.name}", sections)
+    show_report(report, f"{result.name}-metrics")
+    return report.write_html(folder / "report.html")
+
+
+class _Saved(TrainingResult, Record):
+    last: dict[str, float]
+
+
+def _plot(history: dict[str, list[float]], path: Path) -> Path:
+    """A panel for each metric, since their scales differ. A value that is not finite leaves a gap."""
+    from matplotlib.ticker import MaxNLocator
+
+    from prefect_training.reporting.figures import figure
+
+    columns = min(_COLUMNS, len(history))
+    rows = -(-len(history) // columns)
+    with figure(path, (max(6, 4 * columns), 3.2 * rows)) as drawn:
+        for number, (name, values) in enumerate(history.items(), 1):
+            axes = drawn.add_subplot(rows, columns, number)
+            axes.plot(range(1, len(values) + 1), values, marker="o" if len(values) <= _MOST_MARKERS else "")
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+            axes.set(title=f"{name}, ending at {values[-1]:.4g}", xlabel="Times printed", ylabel=name)
+    return path
