@@ -1,17 +1,17 @@
 """Measure a cluster, or take existing results, then plot them and name what is slow or has got worse."""
 
 import shlex
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
-import cyclopts
 from prefect import flow
 from prefect.settings import get_current_settings
 from pydantic import Field
 
 from prefect_training.benchmarks.history import History, check_name, find_baseline
 from prefect_training.benchmarks.measurement import Measurement
-from prefect_training.benchmarks.reading import load
+from prefect_training.benchmarks.reading import listed
 from prefect_training.benchmarks.verdict import THRESHOLD, Verdict, check_threshold
 from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
@@ -44,7 +44,9 @@ ImageFormat = Annotated[Literal["png", "svg"], Field(title="Image format")]
 BatchSize = Annotated[int, Field(title="Batch size", description="Of existing results in the copy format.")]
 NodeNames = Annotated[
     list[str] | None,
-    Field(title="Node names", description="Of nodes 0, 1 and so on, where existing results only number them."),
+    Field(
+        title="Node names", description="Of nodes 0, 1 and so on, where existing results only number them."
+    ),
 ]
 
 
@@ -72,15 +74,158 @@ def benchmark(
     if dry_run:
         current_run().log.info(plan(measurement, results, block, key))
         return None
+    load = partial(load_benchmarks, batch_size=batch_size, node_names=node_names or ())
+    reference = load(find_baseline(baseline, History(kept))) if baseline else None
     folder = begin("benchmark", key, output)
-    if measurement:
-        table = measure_cluster(measurement, folder, compute=block, key=key)
-    else:
-        table = load_benchmarks(results or [], batch_size=batch_size, node_names=node_names or ())
-    reference = baseline and load_benchmarks(find_baseline(baseline, History(kept)), batch_size=batch_size, node_names=node_names or ())
-    verdict = compare_benchmarks(table, baseline, threshold=threshold, history=kept, save_as=save_as, key=key)
+    table = (
+        measure_cluster(measurement, folder, compute=block, key=key) if measurement else load(results or [])
+    )
+    verdict = compare_benchmarks(
+        table,
+        reference,
+        baseline_name=baseline or "",
+        threshold=threshold,
+        history=kept,
+        save_as=save_as,
+        key=key,
+    )
     plots = plot_benchmarks(table, folder, verdict, image_format=image_format)
     summarise("The benchmark is done.", outcome(verdict, plots.page, kept))
     if fail_on_regression:
         verdict.raise_on_regression()
     return verdict
+
+
+def choose_measurement(
+    measurement: Measurement | None, results: list[str] | str | None
+) -> Measurement | None:
+    if measurement and results:
+        raise InvalidInput("Both existing results and something to measure were given. Give one.")
+    return None if results else measurement or Measurement()
+
+
+def default_history(measurement: Measurement | None, compute: Compute) -> Path:
+    """Runs share a history when they ask the same of the same compute, whichever nodes they leave out."""
+    name = "results"
+    if measurement:
+        resources = measurement.resources.model_copy(update={"exclude_nodes": (), "time_limit": None})
+        asked = measurement.model_copy(update={"resources": resources}).as_written()
+        name = f"{compute.get_block_type_slug()}-{digest([compute.backend().place, asked])[:8]}"
+    return get_current_settings().home / "training" / "benchmarks" / name
+
+
+def check_comparison(baseline: str | None, save_as: str | None, history: Path, threshold: float) -> None:
+    check_threshold(threshold)
+    if baseline:
+        find_baseline(baseline, History(history))
+    if save_as:
+        check_name(save_as)
+
+
+def outcome(verdict: Verdict, page: Path, history: Path) -> dict[str, object]:
+    slow = listed(list(dict.fromkeys(finding.subject for finding in verdict.slow)), 5) or "none"
+    regressions = f"{len(verdict.regressions)} of {verdict.compared} values, against {verdict.baseline}"
+    return {
+        "Slow": slow if verdict.peers_judged else "not judged: too few peers",
+        "Regressions": regressions if verdict.compared else "nothing to compare with",
+        "Report": page,
+        "History": history,
+    }
+
+
+def plan(measurement: Measurement | None, results: object, compute: Compute, key: str | None) -> str:
+    if measurement is None:
+        return f"Dry run: nothing was read. The results are {results}."
+    request = Supervisor(compute.backend(), current_run(key)).plan(measurement.work())
+    return f"Dry run: nothing was started.\n\n{request}"
+
+
+def from_flags(config: str | None, command: str | None, **resources: object) -> Measurement | None:
+    """The config file with the flags laid over it, or None if neither says anything."""
+    fields = dict(validated(Measurement, read_yaml(config), config).as_written()) if config else {}
+    if config and "script" in fields:
+        fields["script"] = str(
+            Path(config).expanduser().absolute().parent / Path(fields["script"]).expanduser()
+        )
+    if command:
+        try:
+            fields["command"] = shlex.split(command)
+        except ValueError as error:
+            raise InvalidInput(f"--command: {error}. Quote it as you would for a shell.") from None
+    if given := {name: value for name, value in resources.items() if value is not None}:
+        fields["resources"] = fields.get("resources", {}) | given
+    return validated(Measurement, fields, "The measurement") if fields else None
+
+
+def command(
+    *results: str,
+    config: str | None = None,
+    compute: str | None = None,
+    nodes: int | None = None,
+    gpus: int | None = None,
+    processes_per_node: int | None = None,
+    command: str | None = None,
+    baseline: str | None = None,
+    save_as: str | None = None,
+    history: str | None = None,
+    threshold: float = THRESHOLD,
+    fail_on_regression: bool = False,
+    format: Literal["png", "svg"] = "png",
+    batch_size: int = 8,
+    node_names: str = "",
+    key: str | None = None,
+    output: str | None = None,
+    dry_run: bool = False,
+) -> None:
+    """Measure the cluster or read existing results, name slow nodes and regressions, and plot them.
+
+    Args:
+        results: Existing result files or folders, in place of measuring.
+        config: A YAML file that says what to measure.
+        compute: A saved block, as slurm-cluster/NAME. This machine if unset.
+        nodes: How many nodes to measure.
+        gpus: GPUs on each node; each gets a rank.
+        processes_per_node: Ranks on each node.
+        command: Your own benchmark, whose output is read.
+        baseline: A saved name, or a path of results. The previous run if unset.
+        save_as: Make this run the baseline of this name.
+        history: The folder that keeps each run's table. One in Prefect's home if unset.
+        threshold: How much worse counts, as a share.
+        fail_on_regression: Fail, after writing the report, if a value regressed.
+        format: Of the plots.
+        batch_size: Of existing results in the copy format.
+        node_names: The names of nodes 0, 1 and so on, with commas, where results only number them.
+        key: Resumes the run that has this key, or starts it.
+        output: The folder for the report. A new one under outputs/ if unset.
+        dry_run: Show the job and start nothing.
+    """
+    measurement = from_flags(config, command, nodes=nodes, gpus=gpus, processes_per_node=processes_per_node)
+    # A mistake is refused before Prefect's server has to start.
+    measurement = choose_measurement(measurement, list(results))
+    check_threshold(threshold)
+    if dry_run:
+        print(plan(measurement, ", ".join(results), load_compute(compute), key))
+        return
+    benchmark(
+        measurement,
+        list(results) or None,
+        compute=compute,
+        output=output,
+        baseline=baseline,
+        save_as=save_as,
+        history=history,
+        threshold=threshold,
+        fail_on_regression=fail_on_regression,
+        image_format=format,
+        batch_size=batch_size,
+        node_names=node_names.replace(",", " ").split() or None,
+        key=key,
+    )
+
+
+def main(argv: list[str] | None = None) -> None:
+    run_command("benchmark", command, argv)
+
+
+if __name__ == "__main__":
+    main()

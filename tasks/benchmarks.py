@@ -14,6 +14,7 @@ from prefect.events import emit_event
 
 from prefect_training.benchmarks.measurement import LOG_FILE, Measurement, fetch_results
 from prefect_training.blocks.compute import Compute
+from prefect_training.errors import InvalidInput
 from prefect_training.jobs.identity import slug
 from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.tasks.artifacts import show_report
@@ -56,7 +57,9 @@ def load_benchmarks(
     """
     from prefect_training.benchmarks.reading import load
 
-    return _logged(load(path, batch_size=batch_size, breakdown=breakdown, node_names=node_names, strict=strict))
+    return _logged(
+        load(path, batch_size=batch_size, breakdown=breakdown, node_names=node_names, strict=strict)
+    )
 
 
 @training_task("measure the cluster")
@@ -81,7 +84,9 @@ def measure_cluster(
     folder = fetch_results(work, job.attempt, backend, Path(output).expanduser())
     table, log = load(folder), str(folder / LOG_FILE)
     if log not in set(table["file"]):  # The command wrote files, so its log need not hold results.
-        table.attrs["problems"] = [text for text in table.attrs["problems"] if not text.startswith(f"{log}: is ")]
+        table.attrs["problems"] = [
+            text for text in table.attrs["problems"] if not text.startswith(f"{log}: is ")
+        ]
     return _logged(table)
 
 
@@ -90,6 +95,7 @@ def compare_benchmarks(
     table: pd.DataFrame,
     baseline: pd.DataFrame | str | Path | None = None,
     *,
+    baseline_name: str = "the baseline",
     threshold: float = 0.1,
     history: str | Path | None = None,
     save_as: str | None = None,
@@ -101,6 +107,7 @@ def compare_benchmarks(
     Args:
         table: This run's results.
         baseline: A table, a path, or a name that `save_as` gave. The previous run in `history` if unset.
+        baseline_name: What messages call a baseline that is given as a table.
         threshold: How much worse counts, as a share.
         history: A folder in which this table is kept with those of earlier runs.
         save_as: Also keep this table in `history` as the baseline of this name.
@@ -117,10 +124,25 @@ def compare_benchmarks(
         print(compare_benchmarks(before.assign(value=3.0), before).regressions)
         ```
     """
-    from prefect_training.benchmarks.history import judge_and_keep
+    from prefect_training.benchmarks.history import History, find_baseline, judge_against_previous
+    from prefect_training.benchmarks.reading import load
+    from prefect_training.benchmarks.verdict import judge
 
-    run = current_run(key)
-    verdict = judge_and_keep(table, baseline, threshold, history, save_as, run.scope, run.log.warning)
+    if save_as and not history:
+        raise InvalidInput("save_as needs a history folder to save the baseline in. Give history too.")
+    run, kept = current_run(key), History(Path(history).expanduser()) if history else None
+    earlier = kept.before(run.scope, run.log.warning) if kept else []
+    if isinstance(baseline, str | Path):
+        baseline_name, baseline = str(baseline), _logged(load(find_baseline(baseline, kept)))
+    if baseline is None:
+        verdict = judge_against_previous(table, earlier, threshold)
+    else:
+        tables = [each.table for each in earlier]
+        verdict = judge(table, baseline, threshold=threshold, baseline_name=baseline_name, earlier=tables)
+    if kept:
+        kept.keep(table, run.scope)
+        if save_as:
+            kept.save_baseline(table, save_as)
     say = run.log.warning if verdict.slow or len(verdict.regressions) else run.log.info
     say("\n".join(verdict.conclusions()))
     _announce(verdict, Path(history).name if history else "benchmarks")
@@ -171,7 +193,10 @@ def _logged(table: pd.DataFrame) -> pd.DataFrame:
 
 def _announce(verdict: Verdict, name: str) -> None:
     facts: dict[str, Any] = verdict.to_json()
-    resource = {"prefect.resource.id": f"prefect-training.benchmark.{slug(name)}", "prefect.resource.name": name}
+    resource = {
+        "prefect.resource.id": f"prefect-training.benchmark.{slug(name)}",
+        "prefect.resource.name": name,
+    }
     for event, rows, lines in (
         (SLOW_EVENT, "slow", verdict.about_peers()),
         (REGRESSION_EVENT, "regressions", verdict.about_baseline()),

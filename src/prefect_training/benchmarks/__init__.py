@@ -9,15 +9,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from prefect_training.benchmarks.measurement import Measurement
     from prefect_training.benchmarks.reading import BenchmarkWarning, read
     from prefect_training.benchmarks.summary import write_report
     from prefect_training.benchmarks.verdict import BenchmarkRegression, Verdict, judge
 
-__all__ = ["BenchmarkRegression", "BenchmarkWarning", "Verdict", "judge", "read", "write_report"]
+__all__ = [
+    "BenchmarkRegression",
+    "BenchmarkWarning",
+    "Measurement",
+    "Verdict",
+    "judge",
+    "read",
+    "write_report",
+]
 
 _MODULES = {
     "BenchmarkRegression": "verdict",
     "BenchmarkWarning": "reading",
+    "Measurement": "measurement",
     "Verdict": "verdict",
     "judge": "verdict",
     "read": "reading",

@@ -47,7 +47,7 @@ def _summarised(table: pd.DataFrame) -> pd.DataFrame:
     """One row for each thing measured. Repeated runs give their median, and their scatter as noise."""
     repeats = table.dropna(subset="value").groupby([*KEY, "unit"], dropna=False, sort=False)
     rows = repeats.agg(value=("value", "median"), noise=("noise", "median"), scatter=("value", "sem"))
-    rows["noise"] = np.fmax(rows["noise"], rows.pop("scatter")).fillna(0.0)
+    rows["noise"] = np.nan_to_num(np.fmax(rows["noise"], rows.pop("scatter")))
     return rows.reset_index().astype({"source": object, "destination": object})
 
 

@@ -58,8 +58,8 @@ def change_curves(rows: pd.DataFrame, path: Path, baseline: str, threshold: floa
         axes.axhspan(-threshold * 100, threshold * 100, color="0.5", alpha=0.12, linewidth=0)
         _lines(axes, points, "percent", "metric")
         worse = points[points["status"] == REGRESSED]
-        ring = {"s": 110, "facecolors": "none", "edgecolors": STATUS_COLOURS[REGRESSED], "zorder": 3}
-        axes.scatter(worse["size_bytes"].astype(float).clip(lower=_ZERO_BYTES), worse["percent"], **ring)
+        sizes, red = worse["size_bytes"].astype(float).clip(lower=_ZERO_BYTES), STATUS_COLOURS[REGRESSED]
+        axes.scatter(sizes, worse["percent"], s=110, facecolors="none", edgecolors=red, zorder=3)
         axes.set_ylabel("Change (%)")
         remark = f"Against {baseline}. The band is the threshold." + " Ringed: regressed." * bool(len(worse))
         axes.set_title(textwrap.fill(remark, 100), size=9, color="0.35")

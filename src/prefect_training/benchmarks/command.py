@@ -9,7 +9,7 @@ def main(argv: list[str]) -> None:
     options = _parser().parse_args(argv)
     # After parsing, so that --help and mistakes answer at once.
     from prefect_training.benchmarks.reading import listed, load
-    from prefect_training.benchmarks.summary import conclusions, write_report
+    from prefect_training.benchmarks.summary import write_report
     from prefect_training.benchmarks.verdict import judge
 
     reading = {name: getattr(options, name) for name in ("batch_size", "breakdown", "node_names", "strict")}
@@ -21,7 +21,7 @@ def main(argv: list[str]) -> None:
     style = {"title": options.title, "image_format": options.format, "colormap": options.colormap}
     plots = write_report(table, options.output, verdict, **style)
     print(f"Read {table['value'].count()} values from {table['file'].nunique()} file(s).")
-    print(*table.attrs["notes"], *conclusions(verdict), sep="\n")
+    print(*table.attrs["notes"], *verdict.conclusions(), sep="\n")
     print(f"Wrote {len(plots.images)} plot(s) and {plots.page}")
     if options.fail_on_regression:
         verdict.raise_on_regression()

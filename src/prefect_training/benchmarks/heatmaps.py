@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -118,7 +119,7 @@ def _size(grid: pd.DataFrame, label: Callable[[float], str]) -> tuple[float, flo
     if max(rows, columns) > MOST_ANNOTATED:
         width = height = max(0.095, 9 / max(rows, columns))
     else:
-        longest = max(len(label(value)) for value in grid.stack().dropna())
+        longest = max(len(label(value)) for value in grid.to_numpy().flat if not np.isnan(value))
         width = max((longest + 1.4) * 0.0085 * _font_size(grid), 3.2 / columns)
         height = min(width, max(0.3, 4.6 / rows), 1.1)
     names = 0.075 * max(len(name) for name in [*grid.index, *grid.columns])
@@ -138,7 +139,7 @@ def _draw(
     axes, values, font = drawn.subplots(), grid.to_numpy(), _font_size(grid)
     annotated = max(grid.shape) <= MOST_ANNOTATED
     off_scale = np.zeros(grid.shape, dtype=bool) if off_scale is None else off_scale
-    edges = {"linewidths": 0.6 * annotated, "rasterized": not annotated}
+    edges: dict[str, Any] = {"linewidths": 0.6 * annotated, "rasterized": not annotated}
     # Labels are added afterwards: seaborn would render the whole figure to see whether they overlap.
     seaborn.heatmap(
         grid,
@@ -202,7 +203,10 @@ def _mark(axes: Axes, grid: pd.DataFrame, slow: Sequence[Slow]) -> None:
         clearance = len(names) / len(ticks) * 0.9
         ticks = {t: name for t, name in ticks.items() if all(abs(t - a) > clearance for a in alarms)} | alarms
         axis.set_ticks(
-            list(ticks), list(ticks.values()), size=labels[0].get_size(), rotation=labels[0].get_rotation()
+            list(ticks),
+            list(ticks.values()),
+            size=labels[0].get_fontsize(),
+            rotation=labels[0].get_rotation(),
         )
         for text in axis.get_ticklabels():
             if text.get_text() in nodes:

@@ -78,11 +78,11 @@ def _slow_nodes(speed: Values, own_noise: Values, margin: float) -> Iterator[tup
     """A node is slow when even its best links are, which a distant rack or one bad cable does not cause."""
     sending, receiving = _behind(speed, margin), _behind(speed.T, margin)
     measured = np.isfinite(speed)
-    suspect = sending[:, None] | receiving[None, :]
-    others = speed[measured & ~suspect]
-    if not len(others):
+    suspects = sending | receiving
+    others = speed[measured & ~(suspects[:, None] | suspects)]
+    if suspects.mean() > 0.5 or not len(others):  # Then there are no peers to speak of.
         return
-    for node in np.flatnonzero(sending | receiving):
+    for node in np.flatnonzero(suspects):
         links = np.zeros_like(measured)
         links[node, :], links[:, node] = sending[node], receiving[node]
         links &= measured

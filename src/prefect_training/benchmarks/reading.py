@@ -96,18 +96,20 @@ def _files(root: str, problems: list[str]) -> list[str]:
         raise InvalidInput(f"There is no file or folder {root}. Give the path of benchmark results.")
     if not os.path.isdir(root):
         return [os.path.normpath(root)]
-    files = []
+    files, reported = [], []
     for folder, folders, names in os.walk(os.path.normpath(root), onerror=lambda e: problems.append(str(e))):
         folders[:] = natural_order(name for name in folders if not name.startswith((".", "__MACOSX")))
         # A report written among its own inputs must not count them twice the next time.
-        ours = (TABLE_FILE, CHANGES_FILE, VERDICT_FILE) if VERDICT_FILE in names else ()
+        ours = (TABLE_FILE, CHANGES_FILE, VERDICT_FILE) if {TABLE_FILE, VERDICT_FILE} <= set(names) else ()
+        if ours:
+            reported.append(os.path.join(folder, TABLE_FILE))
+            folders[:] = [name for name in folders if not name.startswith("measured-")]
         files += [
             os.path.join(folder, name)
             for name in sorted(names)
             if not (name.startswith(".") or name.lower().endswith(_NEVER_RESULTS) or name in ours)
         ]
-    kept = os.path.join(root, TABLE_FILE)
-    return files or ([kept] if os.path.exists(kept) else [])
+    return files or reported
 
 
 def _read_file(document: Document, batch_size: int, breakdown: bool) -> list[Reading]:

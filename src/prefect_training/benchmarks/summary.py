@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import pandas as pd
 
@@ -106,19 +106,7 @@ def write_report(
     return Plots(report.write_html(folder / "report.html"), list(images), report)
 
 
-def conclusions(verdict: Verdict) -> list[str]:
-    """The verdict in sentences, for a log or a terminal."""
-    nodes = verdict.exclude_nodes
-    advice = [f"Leave out of training jobs: exclude_nodes={json.dumps(nodes)}"] if nodes else []
-    if any(node.isdecimal() for node in nodes):
-        advice.append(
-            "The files only number the nodes. Give their names (--node-names) for a list that Slurm takes."
-        )
-    return [listed(verdict.about_peers()), *advice, *filter(None, [listed(verdict.about_baseline())])]
-
-
 def _save_data(table: pd.DataFrame, verdict: Verdict, folder: Path, problems: list[str]) -> None:
-    # The verdict goes first: it marks the other files as ours for whoever reads this folder.
     with replacing(folder / VERDICT_FILE) as draft:
         draft.write_text(json.dumps({**verdict.to_json(), "problems": problems}, indent=2) + "\n")
     save(table, folder / TABLE_FILE)
@@ -150,7 +138,7 @@ def _value_plots(table: pd.DataFrame, verdict: Verdict, colormap: str, title: st
 def _change_plots(verdict: Verdict) -> Iterator[_Plot]:
     if verdict.changes is None:
         return
-    against = {"baseline": verdict.baseline, "threshold": verdict.threshold}
+    against: dict[str, Any] = {"baseline": verdict.baseline, "threshold": verdict.threshold}
     rest = verdict.changes[verdict.changes["status"] != MISSING]
     for matrix in matrices(rest, runs_apart=False):
         regressed = matrix.rows[matrix.rows["status"] == REGRESSED]
@@ -177,7 +165,7 @@ def _sweeps(table: pd.DataFrame, *columns: str) -> Iterator[pd.DataFrame]:
 
 
 def _findings(verdict: Verdict) -> Iterator[Section]:
-    yield Section("Findings", "\n\n".join(conclusions(verdict)))
+    yield Section("Findings", "\n\n".join(verdict.conclusions()))
     if len(worse := verdict.regressions):
         worse = worse.assign(change=worse["change"].map("{:+.1%}".format))
         yield _table_section("Regressions", worse, ["baseline", "value", "unit", "change"])

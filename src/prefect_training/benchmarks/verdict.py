@@ -1,5 +1,6 @@
 """What a run's results mean: who is slow, and what got worse."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -8,6 +9,7 @@ import pandas as pd
 
 from prefect_training.benchmarks.baseline import MISSING, REGRESSED, changes
 from prefect_training.benchmarks.peers import FEWEST_PEERS, Slow, can_judge, find_slow
+from prefect_training.benchmarks.reading import listed
 from prefect_training.benchmarks.table import NODE, groups, matrices, natural_order, tidy
 from prefect_training.benchmarks.units import number_label, size_label
 from prefect_training.errors import InvalidInput, TrainingError
@@ -44,6 +46,19 @@ class Verdict:
         rows = self.changes[self.changes["status"] == REGRESSED]
         return rows.sort_values("change", key=abs, ascending=False)
 
+    @property
+    def compared(self) -> int:
+        """How many values this run and the baseline both have."""
+        return 0 if self.changes is None else int((self.changes["status"] != MISSING).sum())
+
+    def conclusions(self) -> list[str]:
+        """The verdict in short paragraphs."""
+        nodes = self.exclude_nodes
+        advice = [f"Leave out of training jobs: exclude_nodes={json.dumps(nodes)}"] if nodes else []
+        if any(node.isdecimal() for node in nodes):
+            advice.append("The files only number the nodes. For names that Slurm knows, give --node-names.")
+        return [listed(self.about_peers()), *advice, *filter(None, [listed(self.about_baseline())])]
+
     def about_peers(self) -> list[str]:
         if not self.peers_judged:
             return [f"Slow nodes were not looked for: that takes links among at least {FEWEST_PEERS} peers."]
@@ -56,8 +71,7 @@ class Verdict:
     def about_baseline(self) -> list[str]:
         if self.changes is None:
             return []
-        missing = int((self.changes["status"] == MISSING).sum())
-        compared = len(self.changes) - missing
+        compared, missing = self.compared, len(self.changes) - self.compared
         if not compared:
             return [f"Nothing could be compared: {self.baseline} has other benchmarks, sizes or nodes."]
         return [
@@ -68,8 +82,10 @@ class Verdict:
         ]
 
     def raise_on_regression(self) -> None:
-        """Raise `BenchmarkRegression` if a value regressed, or if none could be compared."""
-        if self.changes is not None and (len(self.regressions) or (self.changes["status"] == MISSING).all()):
+        """Raise `BenchmarkRegression` if a value regressed. A check that compared nothing has not passed."""
+        if self.changes is not None and not self.compared:
+            raise InvalidInput(f"{self.about_baseline()[0]} Name a baseline of the same benchmarks.")
+        if len(self.regressions):
             advice = "Look at the report. If the change is meant, make this run the baseline."
             raise BenchmarkRegression("\n".join([*self.about_baseline()[:20], advice]))
 

@@ -10,6 +10,7 @@ import matplotlib.style
 import seaborn
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from matplotlib.ticker import LogFormatter, LogFormatterMathtext
 
 from prefect_training.errors import InvalidInput
@@ -19,7 +20,7 @@ DPI = 150
 STYLE: dict[str, Any] = {
     **seaborn.axes_style("whitegrid"),
     **seaborn.plotting_context("notebook", font_scale=0.9),
-    "axes.prop_cycle": matplotlib.rcsetup.cycler(color=seaborn.color_palette("colorblind")),
+    "axes.prop_cycle": cycler(color=seaborn.color_palette("colorblind")),
     "font.sans-serif": ["DejaVu Sans"],  # Ships with matplotlib, so plots look the same everywhere.
     "figure.constrained_layout.h_pad": 0.07,
     "figure.constrained_layout.w_pad": 0.07,

@@ -19,7 +19,7 @@ def read(document: Document) -> Iterator[list[Reading]]:
     title = ""
     settings: dict[int | None, str] = {}
     tables: list[tuple[str, str, list[list[str]]]] = []
-    rows = None
+    rows: list[list[str]] | None = None
     for line in document.lines:
         if match := _TITLE.fullmatch(line):
             title, settings, rows = match[1], {}, None
@@ -27,7 +27,8 @@ def read(document: Document) -> Iterator[list[Reading]]:
             settings[match.lastindex] = " to ".join(filter(None, match.groups()))
         elif _HEADER.fullmatch(line) and (title or line.startswith("# Size")):
             name = (title or "OSU") + (f" ({', '.join(settings.values())})" if settings else "")
-            tables.append((name, line.lstrip("# "), rows := []))
+            rows = []
+            tables.append((name, line.lstrip("# "), rows))
         elif rows is not None and all(CELL.fullmatch(c) or c in ("Pass", "Fail") for c in line.split()):
             rows.append(line.split())
         elif rows and line.startswith(("#", "Intel(R)", "Running ", "Measuring ", "[P2P")):
