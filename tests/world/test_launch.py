@@ -125,6 +125,16 @@ def test_a_dead_rank_stops_every_node_and_its_traceback_ends_the_log(script):
     assert log.endswith("KeyError: 'bad label'\n")
 
 
+def test_a_long_traceback_still_ends_by_naming_its_rank(script):
+    entry = script("""
+        def ping(depth): return pong(depth - 1) / depth
+        def pong(depth): return ping(depth) if depth else 1 / (1 - rank)
+        ping(20)
+    """)
+    log = run(*LAUNCH, "--processes", 2, entry)[1]
+    assert re.search(r"ZeroDivisionError: .*\n\(The above is from rank 1 on \S+\)\n\Z", log)
+
+
 def test_the_cause_is_quoted_even_when_its_echo_comes_first(script):
     entry = script("""
         if rank == 0:

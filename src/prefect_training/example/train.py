@@ -54,10 +54,9 @@ def read_boxes(split: SplitFiles) -> list[Box]:
     boxes = []
     for item in document.get("annotations", []):
         x, y, width, height = item.get("bbox") or (0, 0, 0, 0)
-        if min(width, height) >= 1 and not item.get("iscrowd") and item["image_id"] in present:
-            boxes.append(
-                Box(present[item["image_id"]], (x, y, x + width, y + height), names[item["category_id"]])
-            )
+        image, category = present.get(item["image_id"]), names.get(item.get("category_id"))
+        if image and category and min(width, height) >= 1 and not item.get("iscrowd"):
+            boxes.append(Box(image, (x, y, x + width, y + height), category))
     return boxes
 
 

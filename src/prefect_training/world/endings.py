@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 CONTINUE_STATUS = 75
+# A job's error shows only the last lines of its log, which may leave out the heading of a longer quote.
+SHORT_QUOTE = 14
 
 # In order of how well each explains the end of a job.
 KINDS = FAILED, PAUSED, ECHO, STOPPED, FINISHED = "failed", "paused", "echo", "stopped", "finished"
@@ -46,10 +48,11 @@ class Ending(NamedTuple):
             how += ", which often means that memory ran out"
         if self.kind == ECHO:
             how = "lost contact with another rank, which may have hung or left early"
-        return (
-            f"Rank {self.rank} on {self.host} {how}. The other ranks were stopped.\n{self.text}".rstrip()
-            + "\n"
-        )
+        who = f"{self.rank} on {self.host}"
+        lines = [f"Rank {who} {how}. The other ranks were stopped.", *self.text.splitlines()]
+        if len(lines) > SHORT_QUOTE:
+            lines.append(f"(The above is from rank {who}.)")
+        return "\n".join([*lines, ""])
 
 
 def decisive(endings: Iterable[Ending]) -> Ending:
