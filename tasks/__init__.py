@@ -6,6 +6,7 @@ from prefect_training.tasks.benchmarks import (
     measure_cluster,
     plot_benchmarks,
 )
+from prefect_training.tasks.coco import prepare_coco, unarchive
 from prefect_training.tasks.jobs import cancel_job, run_job, run_jobs, submit_job, wait_for_job
 from prefect_training.tasks.training import download_model, train
 from prefect_training.tasks.training_report import report_training
@@ -21,6 +22,7 @@ __all__ = [
     "measure_cluster",
     "plot_benchmarks",
     "report_training",
+    "prepare_coco",
     "report_tuning",
     "run_job",
     "run_jobs",
@@ -28,5 +30,6 @@ __all__ = [
     "submit_job",
     "train",
     "tune",
+    "unarchive",
     "wait_for_job",
 ]

@@ -66,14 +66,19 @@ def without_secrets(location: str) -> str:
     return re.sub(r"(?<=://)[^/]*@|[?#].*", "", location) if location.lower().startswith("http") else location
 
 
-def normalised(sources: Location | Sequence[Location]) -> list[str]:
-    """Absolute paths, URIs and official names."""
+def as_list(sources: Location | Sequence[Location]) -> list[str]:
     given = [sources] if isinstance(sources, (str, os.PathLike)) else sources
     locations = [os.fspath(source) for source in given]
     if not locations or not all(locations):
         raise InvalidInput(
             "No archive was named. Give a path, a folder of archives, or an s3:// or https:// URI."
         )
+    return locations
+
+
+def normalised(sources: Location | Sequence[Location]) -> list[str]:
+    """Absolute paths, URIs and official names."""
+    locations = as_list(sources)
     for index, location in enumerate(locations):
         if location.startswith("file://"):
             from urllib.parse import unquote

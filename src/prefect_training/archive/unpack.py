@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -56,6 +56,7 @@ def unarchive(
     workers: int | None = None,
     progress: Report | None = None,
     s3_client: Any = None,
+    known_as: Sequence[str] = (),
 ) -> Unpacked:
     """Make `destination` hold the contents of the archives. Safe to repeat, to kill and to race.
 
@@ -68,13 +69,14 @@ def unarchive(
         workers: Threads that write files. By default, one for each core this process may use.
         progress: Called often, in the calling thread.
         s3_client: A boto3 client, if the default credentials will not do.
+        known_as: The locations that `sources` are copies of. A later copy then replaces this one's files.
     """
     root = os.path.realpath(os.path.expanduser(destination))
     report = progress or (lambda _: None)
     with explained(root):
         locations = normalised(sources)
         found = [source for location in locations for source in find_sources(location, s3_client)]
-        place = Destination(root, key=short_hash(locations))
+        place = Destination(root, key=short_hash(list(known_as) or locations))
         work = Unpacking(found, expected_digests(found, sha256), place, limits, thread_count(workers), report)
         # Looking first takes no lock and writes nothing, so a finished data set may be read-only.
         if finished := work.already_done():
@@ -111,6 +113,20 @@ def extract(
         entries = records.scan(staging)
         os.rename(staging, root)
     return summary(root, entries, "unpacked", warnings)
+
+
+def download(location: str, folder: str, report: Report) -> str:
+    """Keep a remote location's archives, packed, in `folder`. Returns the only one, or else the folder."""
+    place, paths = Destination(folder, key="kept"), []
+    with explained(folder), place.locked(report):
+        for source in find_sources(location):
+            fetched = source.fetch(place.downloads, report)
+            paths.append(path := os.path.join(folder, source.name.rpartition("/")[2] or "archive"))
+            if not (os.path.exists(path) and os.path.samefile(fetched, path)):
+                with suppress(FileNotFoundError):
+                    os.unlink(path)
+                os.link(fetched, path)
+    return paths[0] if len(paths) == 1 else folder
 
 
 class Unpacking:

@@ -1,0 +1,160 @@
+"""Unpack and check a COCO data set on the compute."""
+
+from pathlib import Path
+from typing import Annotated
+
+from prefect import flow
+from pydantic import Field
+
+from prefect_training.archive import Limits
+from prefect_training.archive.command import checksums
+from prefect_training.archive.sources import without_secrets
+from prefect_training.archive.unpack import DEFAULT_LIMITS
+from prefect_training.blocks.choice import ComputeChoice, load_compute
+from prefect_training.blocks.compute import Compute
+from prefect_training.coco.dataset import CocoDataset
+from prefect_training.flows.common import DryRun, Key, Output, aligned, begin, summarise
+from prefect_training.flows.inputs import EXAMPLE, SYNTHETIC, choose_data
+from prefect_training.jobs.config import validated
+from prefect_training.jobs.resources import Resources
+from prefect_training.tasks.coco import plan_request, prepare_coco
+from prefect_training.tasks.command_line import run_command
+from prefect_training.tasks.runs import current_run
+from prefect_training.training.description import Training
+
+Data = Annotated[
+    str | list[str] | None,
+    Field(title="Data", description="Archives, a folder, a URI, coco2017 or coco2017-val. Shapes if unset."),
+]
+Destination = Annotated[
+    str | None, Field(title="Destination", description="On the compute. In its work folder if unset.")
+]
+Deep = Annotated[bool, Field(title="Deep check", description="Also decode every image.")]
+Checksums = Annotated[
+    str | dict[str, str] | None, Field(title="SHA-256", description="Of the only archive, or by file name.")
+]
+JobResources = Annotated[Resources | None, Field(title="Resources", description="If set, it runs as a job.")]
+MaxMembers = Annotated[int, Field(title="Most members")]
+MaxBytes = Annotated[int, Field(title="Most bytes", description="Once unpacked.")]
+MaxRatio = Annotated[float, Field(title="Most expansion", description="Unpacked size over packed size.")]
+
+
+@flow(name="coco", flow_run_name="COCO data set")
+def coco(
+    data: Data = None,
+    destination: Destination = None,
+    compute: ComputeChoice = None,
+    output: Output = None,
+    deep: Deep = False,
+    sha256: Checksums = None,
+    resources: JobResources = None,
+    max_members: MaxMembers = DEFAULT_LIMITS.max_members,
+    max_bytes: MaxBytes = DEFAULT_LIMITS.max_bytes,
+    max_ratio: MaxRatio = DEFAULT_LIMITS.max_ratio,
+    key: Key = None,
+    dry_run: DryRun = False,
+) -> CocoDataset | None:
+    """Unpack a COCO data set on the compute, check it, and show its classes and a few images."""
+    block = load_compute(compute)
+    if dry_run:
+        current_run().log.info(plan(data, destination, block))
+        return None
+    folder = begin("coco", key, output)
+    dataset = prepare_coco(
+        data or drawn_shapes(),
+        destination,
+        compute=block,
+        deep=deep,
+        sha256=sha256,
+        limits=Limits(max_members, max_bytes, max_ratio),
+        resources=resources,
+        output=folder,
+        key=key,
+    )
+    summarise("The data set is ready.", outcome(dataset, folder))
+    return dataset
+
+
+def drawn_shapes() -> str:
+    return str(choose_data(None, Training(script=str(EXAMPLE / "train.py")))[0])
+
+
+def outcome(dataset: CocoDataset, folder: Path) -> dict[str, object]:
+    splits = "\n".join(f"{split.name} ({split.kind}): {split.images:,} images" for split in dataset.splits)
+    checked = {"Splits": splits, "Report": folder / "report.html"} if splits else {}
+    return {"Location": dataset.location, "Warnings": len(dataset.warnings) or "none", **checked}
+
+
+def plan(data: str | list[str] | None, destination: str | None, compute: Compute) -> str:
+    backend = compute.backend()
+    choices = {"Data": SYNTHETIC, "Compute": f"{compute.get_block_type_name()}, in {backend.files.root}"}
+    if data:
+        request = plan_request(backend, data, destination)
+        choices["Data"] = "\n".join(map(without_secrets, request.sources))
+        choices["Archives go to"] = request.destination
+    return f"Dry run: nothing was started.\n{aligned(choices)}"
+
+
+def command(
+    *archives: str,
+    data: str | None = None,
+    destination: str | None = None,
+    compute: str | None = None,
+    deep: bool = False,
+    sha256: list[str] | None = None,
+    cpus: int | None = None,
+    memory: str | None = None,
+    time_limit: str | None = None,
+    max_members: int = DEFAULT_LIMITS.max_members,
+    max_bytes: int = DEFAULT_LIMITS.max_bytes,
+    max_ratio: float = DEFAULT_LIMITS.max_ratio,
+    key: str | None = None,
+    output: str | None = None,
+    dry_run: bool = False,
+) -> None:
+    """Unpack a COCO data set on the compute, check it, and show its classes and a few images.
+
+    Args:
+        archives: As --data, for several archives that make one data set.
+        data: An archive, a folder, a URI, coco2017 or coco2017-val. Drawn shapes if unset.
+        destination: A folder on the compute. One in its work folder if unset.
+        compute: A saved block, as slurm-cluster/NAME or sagemaker/NAME. This machine if unset.
+        deep: Also decode every image.
+        sha256: The archive's checksum, or NAME=HEX for each of several.
+        cpus: Run as a job with this many cores.
+        memory: Run as a job with this much memory, such as 4G.
+        time_limit: Run as a job with this time limit, such as 1h.
+        max_members: The most members to unpack.
+        max_bytes: The most bytes to unpack.
+        max_ratio: The most that an archive may expand.
+        key: Resumes the run that has this key, or starts it.
+        output: The folder for the report. A new one under outputs/ if unset.
+        dry_run: Show the choices and start nothing.
+    """
+    sources = [*archives, *([data] if data else [])]
+    asked = {"cpus": cpus, "memory": memory, "time_limit": time_limit}
+    resources = validated(Resources, asked, "The resources") if set(asked.values()) != {None} else None
+    if dry_run:
+        print(plan(sources, destination, load_compute(compute)))
+        return
+    coco(
+        sources or None,
+        destination,
+        compute=compute,
+        output=output,
+        deep=deep,
+        sha256=checksums(sha256),
+        resources=resources,
+        max_members=max_members,
+        max_bytes=max_bytes,
+        max_ratio=max_ratio,
+        key=key,
+    )
+
+
+def main(argv: list[str] | None = None) -> None:
+    run_command("coco", command, argv)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""One request to unpack or prepare data, done in this process or as `python -m prefect_training.coco.job`."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from typing import Any, NamedTuple
+
+from prefect_training.archive import BadArchive, Limits, NoSpace, unarchive
+from prefect_training.archive.progress import Report, shown_on
+from prefect_training.coco.prepare import prepare
+from prefect_training.errors import InvalidInput, TrainingError, TransientError, explained_exit
+
+FORMAT = 1
+ANSWER = "answer.json"
+ERRORS = {kind.__name__: kind for kind in (BadArchive, NoSpace, InvalidInput, TransientError)}
+
+
+class Request(NamedTuple):
+    sources: list[str]
+    # What the user named, of which `sources` may be uploaded copies.
+    known_as: list[str]
+    destination: str
+    sha256: str | dict[str, str] | None
+    limits: Limits
+    check: bool = False
+    deep: bool = False
+
+    def to_json(self) -> bytes:
+        return json.dumps({"format": FORMAT, **self._asdict()}).encode()
+
+    def answer(self, progress: Report) -> dict[str, Any]:
+        """The fields of a `Report` if a check was asked for, else those of an `Unpacked`."""
+        options: dict[str, Any] = {
+            "sha256": self.sha256,
+            "limits": Limits(*self.limits),
+            "known_as": self.known_as,
+            "progress": progress,
+        }
+        if self.check:
+            return prepare(self.sources, self.destination, deep=self.deep, **options).to_json()
+        return unarchive(self.sources, self.destination, **options)._asdict()
+
+
+def read_answer(data: bytes) -> dict[str, Any]:
+    """What the job found, or the error that it met, raised as the same kind."""
+    saved = json.loads(data)
+    if "error" in saved:
+        raise ERRORS.get(saved["error"], TrainingError)(saved["message"])
+    return dict(saved["answer"])
+
+
+def main(request_file: str) -> None:
+    def save(**fields: object) -> None:
+        with open(os.path.join(os.environ["PREFECT_TRAINING_OUTPUT_DIR"], ANSWER), "w") as file:
+            json.dump({"format": FORMAT, **fields}, file, default=str)
+
+    with open(request_file) as file:
+        fields = json.load(file)
+    try:
+        with shown_on(sys.stderr) as progress:
+            answer = Request(*(fields[name] for name in Request._fields)).answer(progress)
+    except TrainingError as error:
+        save(error=type(error).__name__, message=str(error))
+        raise
+    save(answer=answer)
+
+
+if __name__ == "__main__":
+    with explained_exit():
+        main(sys.argv[1])
