@@ -11,7 +11,7 @@ from uuid import UUID, uuid4
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.objects import StateType
 from prefect.context import FlowRunContext, TaskRunContext
-from prefect.exceptions import MissingContextError, TerminationSignal
+from prefect.exceptions import TerminationSignal
 from prefect.logging import get_logger, get_run_logger
 from prefect.runtime import flow_run as runtime
 
@@ -86,14 +86,10 @@ def current_run(key: str | None = None) -> Run:
     """The scope is `key` if given, else the root flow run, so every kind of retry meets the same jobs."""
     if key is not None and not key.strip():
         raise InvalidInput("key is empty. Give a name that a later run can repeat, or leave it out.")
-    try:
-        log = get_run_logger()
-    except MissingContextError:
-        log = get_logger("prefect_training")
     flow_context, task_context = FlowRunContext.get(), TaskRunContext.get()
     if not (flow_context and flow_context.flow_run):
         execution = str(task_context.task_run.id if task_context else uuid4())
-        return PrefectRun(key or execution, execution, log)
+        return PrefectRun(key or execution, execution, get_logger("prefect_training"))
     flow_run = flow_context.flow_run
     root_id, deployed = flow_run.id, bool(flow_run.deployment_id)
     if flow_run.parent_task_run_id:
@@ -102,4 +98,4 @@ def current_run(key: str | None = None) -> Run:
             deployed |= bool(client.read_flow_run(root_id).deployment_id)
     execution = f"{flow_run.id}/{flow_run.run_count}"
     server_state = _server_state(frozenset({flow_run.id, root_id}), execution)
-    return PrefectRun(key or str(root_id), execution, log, server_state, deployed)
+    return PrefectRun(key or str(root_id), execution, get_run_logger(), server_state, deployed)

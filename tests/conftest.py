@@ -13,7 +13,8 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.prefect_server import prefect_server_on
 from tests.support.processes import REPOSITORY, free_port
-from tests.support.slurm import slurm  # noqa: F401
+
+pytest_plugins = ["tests.support.contract", "tests.support.slurm"]
 
 HOME = Path(tempfile.mkdtemp(prefix="prefect-training-tests-"))
 PORT = free_port()
@@ -58,6 +59,9 @@ def prefect_server():
     """The server that PREFECT_API_URL names, for flows in this process and in its children."""
     with prefect_server_on(PORT, HOME) as url:
         yield url
+        from prefect.logging.handlers import APILogHandler
+
+        APILogHandler.flush()
 
 
 @pytest.fixture(scope="session")

@@ -38,6 +38,13 @@ class Counter:
         return len(file.read_text().splitlines()) if file.exists() else 0
 
 
+@pytest.fixture
+def counter(tmp_path):
+    counter = Counter(tmp_path)
+    yield counter
+    counter.release()
+
+
 def execution(backend, scope="scope"):
     """A new execution in a scope, as after a crash or a click on Retry."""
     return Supervisor(backend(), Run(scope))
@@ -48,12 +55,6 @@ def run(backend, *works, scope="scope", **options):
 
 
 class JobContract:
-    @pytest.fixture
-    def counter(self, tmp_path):
-        counter = Counter(tmp_path)
-        yield counter
-        counter.release()
-
     def test_a_rerun_finds_the_finished_job_and_a_new_scope_does_not(self, backend, counter):
         first, again = run(backend, counter.job()), run(backend, counter.job())
         assert (first[0].state, first[0].exit_code) == (JobState.COMPLETED, 0)
@@ -169,9 +170,10 @@ class JobContract:
         (tmp_path / "code/fit.py").write_text(
             "import json, os, sys\n"
             "from prefect_training import world\n"
+            "given = json.loads(os.environ['SM_HPS'])\n"
             "rows = open(os.environ['SM_CHANNEL_TRAINING'] + '/a.txt').read()\n"
             "with open(os.environ['SM_MODEL_DIR'] + '/seen.json', 'w') as file:\n"
-            "    json.dump([sys.argv[1:], json.loads(os.environ['SM_HPS']), rows, world.detect().size], file)\n"
+            "    json.dump([sys.argv[1:], given, rows, world.detect().size], file)\n"
             "print('loss=2'); print('loss=1e-3', end='')\n"
         )
         given = {"batch-size": 8, "note": AWKWARD, "version": "1.10"}

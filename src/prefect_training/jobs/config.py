@@ -11,6 +11,7 @@ from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from prefect_training.errors import InvalidInput
+from prefect_training.jobs.description import field_name
 
 Described = TypeVar("Described", bound=BaseModel)
 
@@ -40,7 +41,7 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
         ) from None
     if not isinstance(fields, dict):
         raise InvalidInput(f"{path} holds no settings. Write them as `name: value` lines.")
-    return fields
+    return {field_name(name): value for name, value in fields.items()}
 
 
 def validated(kind: type[Described], fields: Mapping[str, Any], origin: str) -> Described:

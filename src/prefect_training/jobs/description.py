@@ -23,6 +23,10 @@ def _as_text(value: object) -> object:
 Text = Annotated[str, BeforeValidator(_as_text)]
 
 
+def field_name(typed: object) -> str:
+    return re.sub(r"[-\s]+", "_", str(typed).strip().lower())
+
+
 def unknown_field(name: str, known: Collection[str]) -> ValueError:
     close = difflib.get_close_matches(name.lower(), known, n=1)
     hint = f"did you mean {close[0]!r}?" if close else f"use {', '.join(known)}"
@@ -43,7 +47,7 @@ class Description(BaseModel):
             return given
         fields = {}
         for typed, value in given.items():
-            name = re.sub(r"[-\s]+", "_", str(typed).strip().lower())
+            name = field_name(typed)
             if name not in cls.model_fields:
                 raise unknown_field(str(typed), cls.model_fields)
             if name in fields:

@@ -1,0 +1,96 @@
+import re
+
+import pytest
+
+from prefect_training import InvalidInput
+from prefect_training.flows.hpo import choose_tuning, main
+from prefect_training.jobs.identity import identify
+from tests.support.searches import write_search
+
+
+@pytest.fixture
+def config(tmp_path):
+    return write_search(tmp_path, "my project")
+
+
+def load(config):
+    return choose_tuning(None, str(config), None)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("max_trials", "max_trails", "unknown field 'max_trails'; did you mean 'max_trials'?"),
+        ("  script", "  scirpt", "training: unknown field 'scirpt'"),
+        ("log: true", "lgo: true", "space.lr.float: unknown field 'lgo'"),
+        ("high: 1e-1", "high: 1e-4", "space.lr.float: the range is empty"),
+        ("low: 1e-3", "low: 0", "space.lr.float: a log range must start above 0"),
+        ("{type: float, low: 1e-3, high: 1e-1, log: true}", "[]", "space.lr.categorical: the range is empty"),
+        ("{type: float, low: 1e-3, high: 1e-1, log: true}", "{low: 0, high: 1}", "add type: integer or"),
+        ("train.py", "trian.py", "script: there is no 'trian.py' in"),
+        ("direction: minimize\n", "", "direction: this field is missing"),
+        ("seed: 0", "strategy: grid", "space.lr is a float range"),
+        ("seed: 0", "max_time: 60", "max_time: 60 is not a duration with a unit"),
+        ("seed: 0", "max_trials: 3", 'line 10 is not valid YAML: found duplicate key "max_trials"'),
+        ("  script", "\tscript", "line 2 is not valid YAML"),
+        ("  env", "  metrics: {loss: 'loss=.*'}\n  env", "training.metrics.loss: 'loss=.*' captures nothing"),
+        ("  env", "  metrics: {acc: 'acc=(.*)'}\n  env", "objective 'loss' is not among training.metrics"),
+        ("  env", "  hyperparameters: {lr: 1}\n  env", "lr is in both space and training.hyperparameters"),
+    ],
+)
+def test_mistakes_are_refused_by_name(old, new, words, config):
+    config.write_text(config.read_text().replace(old, new))
+    with pytest.raises(InvalidInput, match=re.escape(words)):
+        load(config)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: text.replace("max_trials", "Max-Trials").replace("minimize", "Minimise").encode(),
+        lambda text: text.replace("training:", "Training:").replace("1e-3", "0.001").encode(),
+    ],
+)
+def test_ordinary_variations_give_the_same_search(save, config):
+    clean = load(config)
+    config.write_bytes(save(config.read_text()))
+    assert load(config) == clean
+    assert clean.space["lr"].low == 0.001
+
+
+def test_values_keep_their_meaning(config):
+    given = "  hyperparameters: {decay: 1e-3, day: 2024-01-02, country: no, at: 11:00:00, v: '1.10'}\n  env"
+    config.write_text(config.read_text().replace("  env", given))
+    meant = {"decay": 0.001, "day": "2024-01-02", "country": "no", "at": "11:00:00", "v": "1.10"}
+    assert load(config).training.hyperparameters == meant
+
+
+def test_a_project_cloned_elsewhere_is_the_same_search(config, tmp_path):
+    assert identify(load(config), "key", "here") == identify(load(write_search(tmp_path)), "key", "here")
+
+
+def test_a_dry_run_shows_the_choices_and_leaves_nothing(config, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    main(["--config", str(config), "--max-trials", "7", "--dry-run"])
+    shown = capsys.readouterr().out
+    assert "7 trials, 2 at a time" in shown
+    assert "train.py --lr 0.0" in shown
+    assert list(tmp_path.iterdir()) == [config.parent]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--config", "absent.yaml"], "Cannot read absent.yaml"),
+        (["--max-trials", "0"], "max_trials: Input should be greater than or equal to 1"),
+        (["--compute", "slurm", "--dry-run"], "does not name a block"),
+    ],
+)
+def test_a_mistake_on_the_command_line_is_one_line(flags, words, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(flags)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert words in line

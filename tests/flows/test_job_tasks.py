@@ -1,0 +1,103 @@
+import pytest
+from prefect import flow, task, unmapped
+
+from prefect_training import InvalidInput, JobFailed, JobState, TransientError
+from prefect_training.blocks import LocalMachine
+from prefect_training.blocks.choice import ComputeChoice, load_compute
+from prefect_training.local.backend import LocalBackend
+from prefect_training.tasks import cancel_job, run_job, run_jobs, submit_job, wait_for_job
+
+pytestmark = [pytest.mark.usefixtures("prefect_server"), pytest.mark.xdist_group("prefect")]
+
+
+@pytest.fixture
+def compute(tmp_path):
+    return LocalMachine(work_dir=tmp_path / "work")
+
+
+def test_task_retries_flow_retries_subflows_and_maps_meet_one_job(compute, counter):
+    faults = ["task", "flow"]
+
+    def fail_once(kind):
+        if kind in faults:
+            faults.remove(kind)
+            raise RuntimeError(kind)
+
+    @task(retries=1)
+    def step():
+        run_job(counter.job(), compute=compute)
+        fail_once("task")
+
+    @flow
+    def inner():
+        run_job.map([counter.job()] * 3, compute=unmapped(compute)).result()
+
+    @flow(retries=1)
+    def outer():
+        step()
+        inner()
+        fail_once("flow")
+
+    outer()
+    assert (faults, counter.runs()) == ([], 1)
+    outer()
+    assert counter.runs() == 2
+
+
+def test_a_failed_job_is_not_rerun_by_task_retries_but_is_by_a_new_execution(compute, counter):
+    insistent = run_job.with_options(retries=2, retry_delay_seconds=0, retry_condition_fn=lambda *_: True)
+
+    @flow(retries=1)
+    def failing():
+        insistent(counter.job("exit 1"), compute=compute)
+
+    with pytest.raises(JobFailed):
+        failing()
+    assert counter.runs() == 2
+
+
+def test_only_an_outage_makes_prefect_retry(compute, counter, monkeypatch):
+    errors = [TransientError("down"), InvalidInput("wrong"), TransientError("never reached")]
+
+    def check(self, work):
+        raise errors.pop(0)
+
+    monkeypatch.setattr(LocalBackend, "check", check)
+    with pytest.raises(InvalidInput):
+        run_job.with_options(retry_delay_seconds=0.1)(counter.job(), compute=compute)
+    assert len(errors) == 1
+
+
+def test_submit_wait_cancel_and_many(compute, counter):
+    @flow
+    def by_hand():
+        quick = submit_job(counter.job(name="quick"), compute=compute)
+        slow = submit_job(counter.waiting_job(), compute=compute)
+        assert wait_for_job(quick, compute=compute).job_id == quick.job_id
+        with pytest.raises(InvalidInput, match="not on this compute"):
+            wait_for_job(slow, compute=LocalMachine())
+        cancel_job(slow, compute=compute)
+        with pytest.raises(JobFailed) as failure:
+            run_jobs([counter.waiting_job(), counter.job(name="quick")], compute=compute)
+        return [result.state for result in failure.value.results], run_jobs([], compute=compute)
+
+    assert by_hand() == ([JobState.CANCELLED, JobState.COMPLETED], [])
+
+
+def test_compute_is_a_block_a_reference_its_fields_or_a_name(compute):
+    @flow
+    def where(compute: ComputeChoice = None):
+        return load_compute(compute)
+
+    fields = compute.model_dump(mode="json")
+    reference = {"$ref": {"block_document_id": str(compute.save("choices", overwrite=True))}}
+    for choice in (compute, fields, reference, "Local-Machine/choices"):
+        assert where(choice).work_dir == compute.work_dir
+    assert where().work_dir is None
+    with pytest.raises(InvalidInput, match="no saved block local-machine/absent"):
+        where("local-machine/absent")
+
+
+def test_a_misspelt_block_field_is_refused():
+    with pytest.raises(ValueError, match="did you mean 'work_dir'"):
+        LocalMachine(workdir="/tmp")

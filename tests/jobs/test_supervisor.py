@@ -1,0 +1,163 @@
+"""Faults that a laptop does not have, put in front of real local jobs."""
+
+import dataclasses
+import pickle
+from pathlib import Path
+
+import pytest
+
+from prefect_training import (
+    InvalidInput,
+    Job,
+    JobFailed,
+    JobState,
+    Resources,
+    RetryPolicy,
+    StaleResult,
+    TrainingError,
+    TransientError,
+)
+from prefect_training.jobs.run import Run
+from prefect_training.jobs.supervisor import Supervisor
+from prefect_training.local.backend import LocalBackend
+from tests.support.contract import execution, run
+from tests.support.processes import eventually
+
+
+@pytest.fixture
+def backend(tmp_path):
+    return lambda: LocalBackend(str(tmp_path / "work"))
+
+
+def failing_as(state, tmp_path):
+    class Renaming(LocalBackend):
+        def poll(self, attempts):
+            return [
+                dataclasses.replace(status, state=state) if status and status.state == "failed" else status
+                for status in super().poll(attempts)
+            ]
+
+    return lambda: Renaming(str(tmp_path / "work"))
+
+
+@pytest.mark.parametrize(
+    ("state", "retry", "runs"),
+    [
+        (JobState.FAILED, {}, 1),
+        (JobState.CANCELLED, {}, 1),
+        (JobState.NODE_FAILED, {}, 4),
+        (JobState.PREEMPTED, {"interruptions": 1}, 2),
+        (JobState.TIMED_OUT, {}, 1),
+        (JobState.TIMED_OUT, {"time_limits": 2}, 3),
+        (JobState.OUT_OF_MEMORY, {}, 1),
+        (JobState.LOST, {}, 1),
+        (JobState.LOST, {"lost": 1}, 2),
+    ],
+)
+def test_retry_goes_by_cause(state, retry, runs, counter, tmp_path):
+    with pytest.raises(JobFailed) as failure:
+        run(failing_as(state, tmp_path), counter.job("exit 1", retry=RetryPolicy(**retry)))
+    assert (failure.value.result.state, failure.value.result.attempt, counter.runs()) == (state, runs, runs)
+
+
+def test_out_of_memory_is_retried_with_more(counter, tmp_path):
+    job = counter.job("exit 1", resources=Resources(memory="4G"), retry=RetryPolicy(memory_factor=2))
+    with pytest.raises(
+        JobFailed, match=r"ran out of memory .*\(asked for 16G\).\nRaise resources.memory"
+    ) as e:
+        run(failing_as(JobState.OUT_OF_MEMORY, tmp_path), job)
+    assert str(pickle.loads(pickle.dumps(e.value))) == str(e.value)
+
+
+def test_outages_and_a_lost_reply_to_submit_are_ridden_out(counter, tmp_path, caplog):
+    faults = ["poll", "submit"]
+
+    class Flaky(LocalBackend):
+        def poll(self, attempts):
+            self.fail_once("poll")
+            return super().poll(attempts)
+
+        def submit(self, *arguments):
+            super().submit(*arguments)
+            self.fail_once("submit")
+
+        def fail_once(self, verb):
+            if verb in faults:
+                faults.remove(verb)
+                raise TransientError(f"No reply to {verb}.")
+
+    run(lambda: Flaky(str(tmp_path / "work")), counter.job())
+    assert counter.runs() == 1
+    assert "No reply to submit. Still trying" in caplog.text
+
+
+def test_a_refused_request_is_planned_afresh_once_the_block_is_mended(counter, tmp_path):
+    class Refusing(LocalBackend):
+        def submit(self, submissions, max_parallel=None):
+            self.files.publish({submissions[0].attempt.path("sh"): b"exit 1"})
+            raise InvalidInput("no such partition")
+
+    same = Run("scope")
+    with pytest.raises(InvalidInput):
+        Supervisor(Refusing(str(tmp_path / "work")), same).run_all([counter.job()])
+    Supervisor(LocalBackend(str(tmp_path / "work")), same).run_all([counter.job()])
+    assert counter.runs() == 1
+
+
+@pytest.mark.parametrize(("error", "state"), [(KeyboardInterrupt, "cancelled"), (SystemExit, "running")])
+def test_only_a_persons_wish_stops_the_job(error, state, backend, counter, caplog):
+    supervisor = execution(backend)
+    handle = supervisor.start(counter.waiting_job())
+    eventually(counter.runs)
+    with pytest.raises(error), supervisor.guard():
+        raise error
+    assert backend().poll([handle.attempt])[0].state == state
+    assert ("prefect-training jobs cancel" in caplog.text) == (state == "running")
+
+
+class TestChangesSince:
+    @pytest.fixture
+    def code(self, tmp_path):
+        (tmp_path / "code").mkdir()
+        (tmp_path / "code/run.sh").write_text("echo old")
+        return tmp_path / "code"
+
+    def test_a_job_that_never_started_runs_the_new_source(self, backend, code):
+        job = Job(name="j", command=["sh", "run.sh"], source=code)
+        execution(backend).attach([job])
+        (code / "run.sh").write_text("echo new")
+        assert Path(run(backend, job)[0].log).read_text() == "new\n"
+
+    def test_an_added_file_or_reuse_changed_gives_a_warning(self, backend, counter, code, caplog):
+        run(backend, counter.job(source=code))
+        (code / "notes.txt").touch()
+        assert run(backend, counter.job(source=code))[0].changed_since == "notes.txt was added"
+        (code / "run.sh").write_text("echo new")
+        run(backend, counter.job(source=code, retry=RetryPolicy(reuse_changed=True)))
+        assert "is reused, though since then run.sh changed" in caplog.text
+        assert counter.runs() == 1
+
+    def test_changed_data_is_refused(self, backend, counter, code):
+        run(backend, counter.job(inputs={"rows": code}))
+        (code / "more.csv").touch()
+        with pytest.raises(StaleResult, match="the data 'rows' changed"):
+            run(backend, counter.job(inputs={"rows": code}))
+
+
+@pytest.mark.parametrize(
+    ("content", "words"), [("", "is damaged"), ('{"format": 2}', "newer prefect-training")]
+)
+def test_an_unreadable_record_starts_nothing(content, words, backend, counter):
+    log = run(backend, counter.job())[0].log
+    Path(log).with_suffix(".attempt.json").write_text(content)
+    with pytest.raises(TrainingError, match=words):
+        run(backend, counter.job())
+    assert counter.runs() == 1
+
+
+def test_a_flood_of_output_is_passed_on_at_a_bounded_rate(backend, caplog):
+    caplog.set_level("INFO")
+    run(backend, Job(name="flood", command=["seq", "200000"]))
+    assert "\n200000" in caplog.text
+    assert "lines are only in" in caplog.text
+    assert len(caplog.text.splitlines()) < 1000
