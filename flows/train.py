@@ -89,9 +89,8 @@ def choose_training(
         path = config or EXAMPLE / "hpo.yaml"
         fields = read_yaml(path)
         # A search's config serves too, so that what was tuned can be trained at full length.
-        fields = fields.get("training", fields)
-        if not isinstance(fields, dict):
-            raise InvalidInput(f"{path}: training holds no settings. Write them under it as `name: value`.")
+        if isinstance(fields.get("training"), dict):
+            fields = {"name": fields.get("name")} | fields["training"]
         if not config:
             fields.pop("resources", None)  # They suit a trial, which is one rank.
         training = validated(Training, located_in(path, fields), str(path))
