@@ -71,12 +71,17 @@ def unarchive(
         s3_client: A boto3 client, if the default credentials will not do.
         known_as: The locations that `sources` are copies of. A later copy then replaces this one's files.
     """
-    root = os.path.realpath(os.path.expanduser(destination))
+    root = real_folder(destination)
     report = progress or (lambda _: None)
     with explained(root):
         locations = normalised(sources)
         found = [source for location in locations for source in find_sources(location, s3_client)]
         place = Destination(root, key=short_hash(list(known_as) or locations))
+        if root in map(os.path.realpath, locations) and (record := records.read_record(place.record)):
+            # The folder of archives is the destination too, so it may hold archives that came out of others.
+            found = [
+                s for s in found if os.path.relpath(os.path.realpath(s.name), root) not in record.entries
+            ]
         work = Unpacking(found, expected_digests(found, sha256), place, limits, thread_count(workers), report)
         # Looking first takes no lock and writes nothing, so a finished data set may be read-only.
         if finished := work.already_done():
@@ -96,7 +101,7 @@ def extract(
     """Unpack local archives into a new or empty folder, which appears whole and holds nothing of ours."""
     import tempfile
 
-    root = os.path.realpath(os.path.expanduser(folder))
+    root = real_folder(folder)
     with explained(root), ExitStack() as stack:
         if os.path.exists(root) and os.listdir(root):
             raise InvalidInput(f"{root} is not empty. Choose a new folder.")
@@ -226,6 +231,12 @@ class Unpacking:
                 raise InvalidInput(
                     f"Unpacking would replace the archive {path} itself. Choose another destination."
                 )
+
+
+def real_folder(location: Location) -> str:
+    if not os.fspath(location) or "://" in os.fspath(location):
+        raise InvalidInput(f"The destination is {os.fspath(location)!r}. Give a folder on this machine.")
+    return os.path.realpath(os.path.expanduser(location))
 
 
 def thread_count(workers: int | None) -> int:
