@@ -73,7 +73,11 @@ OSU = """\
        Overall(us)       Compute(us)    Pure Comm.(us)        Overlap(%)
               9.00              5.00              4.50             11.00
 """
-CSV = "benchmark,unit,source,destination,size_bytes,value\ncopy,GB/s,0,1,1048576,1234.5\ncopy,GB/s,1,0,1024,N/A\n"
+CSV = """\
+benchmark,unit,source,destination,size_bytes,value
+copy,GB/s,0,1,1048576,1234.5
+copy,GB/s,1,0,1024,N/A
+"""
 
 
 @pytest.fixture
@@ -200,7 +204,7 @@ def test_interleaved_output_of_two_nodes_is_two_runs(read):
     "saved",
     [
         "\ufeffNightly links;;;;;\r\n;;;;;\r\nBENCHMARK;Unit;Source;Destination;Size Bytes;Value\r\n"
-        "copy;GB/s;0;1;1.048.576;1.234,5\r\n;;;;;\r\n\r\ncopy;gb/s;1;0;1.024;#N/A\r\n",
+        "copy;GB/s;0;1;1.048.576;1.234,5\r\n;;;;;\r\n\r\ncopy;gb/s;1;0;1.024;#N/A\r\nTotal;;;;;1.234,5\r\n",
         'sep=,\nbenchmark, src, dst, size, value, unit,\ncopy, 0.0, 1, 1 MiB, "1,234.50", GB/sec,\n'
         "copy, 1, 0, 1KiB, , GB/s,\n",
         CSV.replace(",", "\t").replace("1234.5", "1 234,5").encode("utf-16"),

@@ -1,20 +1,26 @@
 """`prefect-training plot`: plots existing results, without Prefect."""
 
 import argparse
+import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
 def main(argv: list[str]) -> None:
     options = _parser().parse_args(argv)
-    # After parsing, so that --help and mistakes answer at once.
-    from prefect_training.benchmarks.reading import listed, load
-    from prefect_training.benchmarks.summary import write_report
-    from prefect_training.benchmarks.verdict import judge
+    with _loading():
+        # After parsing, so that --help and mistakes answer at once.
+        from prefect_training.benchmarks.reading import listed, load
+        from prefect_training.benchmarks.summary import write_report
+        from prefect_training.benchmarks.verdict import judge
 
-    reading = {name: getattr(options, name) for name in ("batch_size", "breakdown", "node_names", "strict")}
-    table = load(options.paths, **reading)
-    baseline = load(options.baseline, **reading) if options.baseline else None
+        reading = {
+            name: getattr(options, name) for name in ("batch_size", "breakdown", "node_names", "strict")
+        }
+        table = load(options.paths, **reading)
+        baseline = load(options.baseline, **reading) if options.baseline else None
     if problems := table.attrs["problems"] + ([] if baseline is None else baseline.attrs["problems"]):
         print(listed([f"Warning: {problem}" for problem in problems]), file=sys.stderr)
     verdict = judge(table, baseline, threshold=options.threshold, baseline_name=str(options.baseline))
@@ -25,6 +31,17 @@ def main(argv: list[str]) -> None:
     print(f"Wrote {len(plots.images)} plot(s) and {plots.page}")
     if options.fail_on_regression:
         verdict.raise_on_regression()
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    """What is loaded lives as long as the command, and searching it for garbage is slow."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _parser() -> argparse.ArgumentParser:

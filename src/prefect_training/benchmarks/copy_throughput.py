@@ -8,6 +8,7 @@ from statistics import fmean
 import msgspec
 
 from prefect_training.benchmarks.document import Document, Reading
+from prefect_training.benchmarks.table import NODE
 from prefect_training.benchmarks.units import parse_size
 
 _NAME = re.compile(r"(?i)copy-n(\d+)to-?n(\d+)-([\d.]+[kmgt]?i?b)(?:-(.+))?\.json")
@@ -43,18 +44,17 @@ class _Result(msgspec.Struct):
 _decode = msgspec.json.Decoder(_Result, strict=False).decode
 
 
-def recognises(document: Document) -> bool:
-    return bool(_NAME.fullmatch(os.path.basename(document.path)) or _CONTENT.match(document.content, 0, 4096))
-
-
-def read(document: Document, batch_size: int, breakdown: bool) -> list[Reading]:
-    name = _NAME.fullmatch(os.path.basename(document.path))
+def read(document: Document, batch_size: int, breakdown: bool) -> list[Reading] | None:
+    """None for a file in another format."""
+    name = _NAME.fullmatch(document.path.rpartition(os.sep)[2])
+    if not (name or _CONTENT.match(document.content, 0, 4096)):
+        return None
     size = parse_size(name[3]) if name else None
     if not name or not size:
         document.problems.append("its name gives no nodes and size; name it like copy-n0ton4-1gib-4e.json")
         return []
     benchmark = f"copy {name[4]}" if name[4] else "copy"
-    place = (size, str(int(name[1])), str(int(name[2])))
+    place = (size, str(int(name[1])), str(int(name[2])), NODE, NODE, 1, document.path)
     try:
         threads = _threads(document)
     except ValueError as error:

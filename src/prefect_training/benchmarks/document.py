@@ -56,7 +56,7 @@ class Document:
     def lines(self) -> list[str]:
         """The lines that say something, without launchers' prefixes, and each process's lines together."""
         by_process = defaultdict(list)
-        for line in self.text.splitlines():
+        for line in self.text.replace("\xa0", " ").splitlines():
             prefix = _PREFIX.match(line)
             assert prefix  # Every part of it is optional.
             if rest := line[prefix.end() :].strip():

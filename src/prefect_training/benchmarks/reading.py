@@ -3,6 +3,7 @@
 import math
 import os
 import pkgutil
+import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,6 +24,8 @@ LARGEST_FILE = 2**29
 
 _FORMATS = [import_module(m.name) for m in pkgutil.iter_modules(formats.__path__, f"{formats.__name__}.")]
 _KNOWN = ", ".join(["copy-n0ton4-1gib-4e.json files", *(module.NAME for module in _FORMATS)])
+# A minimum, or a part like OSU's "compute", can round to zero.
+_WHOLE_TIME = re.compile(r"(?i)(?!min).*(latency|time|overall|value)")
 _NEVER_RESULTS = (".png", ".svg", ".jpg", ".pdf", ".html", ".py", ".sh", ".sbatch")
 
 
@@ -105,7 +108,7 @@ def _files(root: str, problems: list[str]) -> list[str]:
             reported.append(os.path.join(folder, TABLE_FILE))
             folders[:] = [name for name in folders if not name.startswith("measured-")]
         files += [
-            os.path.join(folder, name)
+            f"{folder}/{name}".removeprefix("./")
             for name in sorted(names)
             if not (name.startswith(".") or name.lower().endswith(_NEVER_RESULTS) or name in ours)
         ]
@@ -114,16 +117,16 @@ def _files(root: str, problems: list[str]) -> list[str]:
 
 def _read_file(document: Document, batch_size: int, breakdown: bool) -> list[Reading]:
     try:
-        if os.path.getsize(document.path) > LARGEST_FILE:
-            document.problems.append("is too large to be a benchmark's output")
-            return []
         with open(document.path, "rb", buffering=0) as file:
+            if os.fstat(file.fileno()).st_size > LARGEST_FILE:
+                document.problems.append("is too large to be a benchmark's output")
+                return []
             document.content = file.read()
     except OSError as error:
         document.problems.append(f"cannot be read ({error.strerror})")
         return []
-    if copy_throughput.recognises(document):
-        return [r._replace(file=document.path) for r in copy_throughput.read(document, batch_size, breakdown)]
+    if (copies := copy_throughput.read(document, batch_size, breakdown)) is not None:
+        return copies
     readings = list(_numbered_by_run(document))
     if not (readings or document.problems or document.notes):
         document.problems.append("is in no known format" if document.content.strip() else "is empty")
@@ -135,8 +138,7 @@ def _numbered_by_run(document: Document) -> Iterator[Reading]:
     for table in (table for module in _FORMATS for table in module.read(document)):
         runs.update({(reading.benchmark, reading.metric) for reading in table})
         for reading in table:
-            # Parts of a time, like OSU's "compute", can round to zero. A whole time cannot.
-            if reading.value == 0 and reading.unit in SECONDS and not reading.benchmark.startswith("OSU"):
+            if reading.value == 0 and reading.unit in SECONDS and _WHOLE_TIME.match(reading.metric):
                 ends = f" from {reading.source} to {reading.destination}" if reading.source else ""
                 document.problems.append(f"{reading.benchmark} has a {reading.metric} of zero{ends}")
                 reading = reading._replace(value=math.nan)

@@ -38,9 +38,10 @@ def tidy(frame: pd.DataFrame) -> pd.DataFrame:
     table = frame.reindex(columns=list(COLUMNS)).reset_index(drop=True)
     table.attrs = {}
     for name, default in _DEFAULTS.items():
-        table[name] = table[name].astype(object).where(table[name].notna(), default)
+        if table[name].hasnans:
+            table[name] = table[name].astype(object).where(table[name].notna(), default)
     for end in ("source", "destination"):
-        table[end] = table[end].map(_label, na_action="ignore")
+        table[end] = table[end].map({label: _label(label) for label in table[end].dropna().unique()})
         table[f"{end}_kind"] = table[f"{end}_kind"].where(table[end].notna(), "")
     return table.astype(COLUMNS)
 

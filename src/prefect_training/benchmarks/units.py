@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import lru_cache
 
 BYTES = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 BINARY_BYTES = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
@@ -53,6 +54,7 @@ def axis_label(quantity: str, unit: str) -> str:
     return quantity[:1].upper() + quantity[1:] + (f" ({unit})" if unit else "")
 
 
+@lru_cache(maxsize=256)
 def parse_size(text: str) -> int | None:
     """The bytes in `1gib`, `1.5 MB` or `4096`."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]i?b|b)?", text.strip().lower())

@@ -15,9 +15,9 @@ def write_csv(frame: pd.DataFrame, path: str | Path) -> Path:
     """Write `frame` whole, without its index. Text that would run as a formula gets a leading apostrophe."""
     safe = frame.copy()
     for position, dtype in enumerate(frame.dtypes):
-        if not pd.api.types.is_numeric_dtype(dtype):
-            cells = [_as_text(cell) for cell in frame.iloc[:, position]]
-            safe.isetitem(position, pd.array(cells, dtype=object))
+        cells = [] if pd.api.types.is_numeric_dtype(dtype) else frame.iloc[:, position].tolist()
+        if any(map(_looks_like_formula, {cell for cell in cells if isinstance(cell, str)})):
+            safe.isetitem(position, pd.array(list(map(_as_text, cells)), dtype=object))
     safe.columns = pd.Index([_as_text(name) for name in frame.columns])
     with replacing(Path(path)) as draft:
         safe.to_csv(draft, index=False, encoding="utf-8")

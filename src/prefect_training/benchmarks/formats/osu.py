@@ -20,6 +20,7 @@ def read(document: Document) -> Iterator[list[Reading]]:
     settings: dict[int | None, str] = {}
     tables: list[tuple[str, str, list[list[str]]]] = []
     rows: list[list[str]] | None = None
+    interrupted = False
     for line in document.lines:
         if match := _TITLE.fullmatch(line):
             title, settings, rows = match[1], {}, None
@@ -30,9 +31,14 @@ def read(document: Document) -> Iterator[list[Reading]]:
             rows = []
             tables.append((name, line.lstrip("# "), rows))
         elif rows is not None and all(CELL.fullmatch(c) or c in ("Pass", "Fail") for c in line.split()):
-            rows.append(line.split())
-        elif rows and line.startswith(("#", "Intel(R)", "Running ", "Measuring ", "[P2P")):
-            rows = None
+            # After a stray message the table goes on only if the row fits; else this is another tool's.
+            if interrupted and rows and len(line.split()) != len(rows[-1]):
+                rows = None
+            else:
+                rows.append(line.split())
+            interrupted = False
+        else:
+            interrupted = True
     for name, header, rows in tables:
         if not rows:
             document.problems.append(f"{name} printed its header and no results")

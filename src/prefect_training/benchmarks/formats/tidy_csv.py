@@ -24,6 +24,7 @@ _ALIASES = {
 }
 _WITH_UNIT = re.compile(r"(.+?)\s*[(\[](.+)[)\]]")
 _TITLE_ROWS = 50
+_SUMMARY_ROWS = ("total", "grand total", "sum", "average", "mean")
 
 
 def read(document: Document) -> Iterator[list[Reading]]:
@@ -49,6 +50,9 @@ def read(document: Document) -> Iterator[list[Reading]]:
     runs: dict[str, int] = {}
     for line, row in rows.items():
         if row[0].startswith("#") and len(row) != len(header):
+            continue
+        if row[0].lower() in _SUMMARY_ROWS and not all(row):
+            document.notes.append(f"line {line} is left out, as a summary of the others")
             continue
         cells = {name: original_text(cell) for name, cell in zip(names, row, strict=False) if cell}
         if cells.get("format_version", str(FORMAT_VERSION)) != str(FORMAT_VERSION):
