@@ -2,5 +2,6 @@
 
 from prefect_training.blocks.compute import Compute
 from prefect_training.blocks.local import LocalMachine
+from prefect_training.blocks.slurm import SlurmCluster
 
-__all__ = ["Compute", "LocalMachine"]
+__all__ = ["Compute", "LocalMachine", "SlurmCluster"]

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from prefect_training.jobs.failures import StaleResult as StaleResult
     from prefect_training.jobs.failures import WaitTimedOut as WaitTimedOut
     from prefect_training.jobs.job import Job as Job
+    from prefect_training.jobs.job import Ranks as Ranks
     from prefect_training.jobs.resources import Resources as Resources
     from prefect_training.jobs.retry import RetryPolicy as RetryPolicy
     from prefect_training.jobs.states import JobResult as JobResult
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "errors": ["InvalidInput", "TrainingError", "TransientError"],
     "jobs.failures": ["JobFailed", "StaleResult", "WaitTimedOut"],
-    "jobs.job": ["Job"],
+    "jobs.job": ["Job", "Ranks"],
     "jobs.resources": ["Resources"],
     "jobs.retry": ["RetryPolicy"],
     "jobs.states": ["JobResult", "JobState"],

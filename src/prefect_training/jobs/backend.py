@@ -55,6 +55,10 @@ class Backend(ABC):
     def poll(self, attempts: Sequence[Attempt]) -> list[JobStatus | None]:
         """Find each attempt and say how it is; None if it still needs `submit`."""
 
+    def is_up_to_date(self) -> bool:
+        """False while `poll` still answers from its cache alone, for callers that will not poll for long."""
+        return True
+
     @abstractmethod
     def cancel(self, attempts: Sequence[Attempt]) -> None:
         """Ask each attempt to stop. One that has not started never will, and polls as cancelled."""

@@ -1,9 +1,21 @@
 """What a job asks of the machines it runs on."""
 
-from pydantic import Field
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
 
 from prefect_training.jobs.description import Description, Text
 from prefect_training.jobs.units import Duration, Memory
+
+
+def _joined(names: object) -> object:
+    """Slurm takes `a,b` but not `a, b`."""
+    if isinstance(names, list | tuple):
+        names = ",".join(map(str, names))
+    return ",".join(names.replace(",", " ").split()) if isinstance(names, str) else names
+
+
+CommaList = Annotated[Text, BeforeValidator(_joined)]
 
 
 class Resources(Description):
@@ -23,11 +35,22 @@ class Resources(Description):
         description="Ranks that a training starts on each node. One per GPU if unset, else one.",
     )
     tasks: int | None = Field(None, ge=1, title="Tasks", description="Slurm task slots in the whole job.")
-    partition: Text | None = Field(None, title="Partition", description="Slurm partition, or a comma list.")
+    partition: CommaList | None = Field(
+        None, title="Partition", description="Slurm partition, or a comma list."
+    )
     account: Text | None = Field(None, title="Account", description="Slurm account to charge.")
     qos: Text | None = Field(None, title="QOS", description="Slurm quality of service.")
     constraint: Text | None = Field(None, title="Constraint", description="Slurm node features required.")
     exclude_nodes: tuple[str, ...] = Field((), title="Exclude nodes", description="Nodes to keep off.")
+    after: tuple[Text, ...] = Field(
+        (), title="After", description="Ids of Slurm jobs that must complete before this one starts."
+    )
+    slots: int | None = Field(
+        None,
+        ge=1,
+        title="Slots",
+        description="On Slurm, how many time limits in a row it may use, each time from its checkpoint.",
+    )
     options: dict[str, bool | Text] = Field(
         {}, title="Other sbatch options", description="By long name; true for one that takes no value."
     )

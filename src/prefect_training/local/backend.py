@@ -16,12 +16,15 @@ from prefect_training.jobs.backend import Submission
 from prefect_training.jobs.claims import draft_of
 from prefect_training.jobs.disk import DiskFiles
 from prefect_training.jobs.fingerprint import Fingerprint
+from prefect_training.jobs.job import Job
 from prefect_training.jobs.records import Attempt
 from prefect_training.jobs.states import JobState, JobStatus
 from prefect_training.jobs.work import Work
 from prefect_training.local import markers, process_tree
 from prefect_training.training.description import Training
 from prefect_training.training.shell_backend import ShellBackend
+
+_LAUNCH = "import sys; sys.path[:] = sys.argv[1:]; import prefect_training.local.launcher as it; it.main()"
 
 
 def usable_cores() -> int:
@@ -60,6 +63,12 @@ class LocalBackend(ShellBackend):
 
     def check(self, work: Work) -> Fingerprint:
         resources = work.program.resources
+        slurm_only = work.needs_slurm() if isinstance(work, Job) else []
+        if slurm_only := slurm_only + ["resources.after"] * bool(resources.after):
+            raise InvalidInput(
+                f"{', '.join(slurm_only)}: {work.name} asks for what only Slurm can do. "
+                "Use a SlurmCluster block, or leave that out."
+            )
         if resources.node_count > 1:
             raise InvalidInput(
                 f"resources.nodes: {work.name} asks for {resources.nodes} nodes, and this is one machine. "
@@ -100,7 +109,8 @@ class LocalBackend(ShellBackend):
                 os.link(draft, link)
                 os.replace(link, submission.attempt.path("queued"))
             launcher = subprocess.run(
-                [sys.executable, "-P", "-m", "prefect_training.local.launcher"],
+                # From the staged copy, which an upgrade cannot change under a long queue.
+                [sys.executable, "-S", "-c", _LAUNCH, self.package_folder, *filter(None, sys.path)],
                 stdin=batch_file,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,

@@ -1,0 +1,67 @@
+"""The block for a Slurm cluster."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from prefect_training.blocks.compute import ShellCompute
+from prefect_training.slurm.settings import SlurmSettings
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from prefect_training.jobs.run import Run
+    from prefect_training.slurm.backend import SlurmBackend
+    from prefect_training.tuning.description import Tuning
+    from prefect_training.tuning.result import TuningResult
+
+
+class SlurmCluster(ShellCompute, SlurmSettings):
+    """Runs jobs on a Slurm cluster, from a machine that has sbatch or over SSH to a login node.
+
+    Example:
+        ```python
+        from prefect_training.blocks import SlurmCluster
+
+        SlurmCluster(work_dir="/scratch/lab/jobs", multi_gpu_partition="gpu", time_limit="2h").save("lab")
+        ```
+    """
+
+    _block_type_name = "Slurm Cluster"
+    _block_type_slug = "slurm-cluster"
+
+    @classmethod
+    def from_yaml(cls, path: str | Path, **fields: Any) -> Self:
+        """Read a cluster file with keys such as `cpu-partition` and `time-limit`; `fields` override it.
+
+        Keys that are meant for other tools are passed over, unless they look like a misspelt field.
+        """
+        from prefect_training.jobs.config import read_yaml, validated
+
+        saved = read_yaml(path)
+        defaults = saved.pop("__default__", None)
+        found = {}
+        for key, value in ((defaults if isinstance(defaults, dict) else {}) | saved).items():
+            name = re.sub(r"[-\s]+", "_", str(key).strip().lower())
+            if value not in (None, "") and difflib.get_close_matches(name, cls.model_fields, cutoff=0.85):
+                found[name] = value
+        return validated(cls, found | fields, str(path))
+
+    def backend(self) -> SlurmBackend:
+        from prefect_training.slurm.backend import SlurmBackend
+
+        return SlurmBackend(self, self.python, self.setup)
+
+    def plan_tuning(self, tuning: Tuning, run: Run) -> str:
+        return ShellCompute.plan_tuning(self._for_trials(), tuning, run)
+
+    def run_tuning(
+        self, tuning: Tuning, run: Run, on_progress: Callable[[TuningResult], None]
+    ) -> TuningResult:
+        return ShellCompute.run_tuning(self._for_trials(), tuning, run, on_progress)
+
+    def _for_trials(self) -> Self:
+        return self.model_copy(update={"slots": self.trial_slots})

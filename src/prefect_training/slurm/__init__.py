@@ -1,0 +1,1 @@
+"""The back end for a Slurm cluster, reached directly or over SSH."""

@@ -1,0 +1,200 @@
+"""Runs commands and file operations on a login node, for requests that arrive as lines of JSON.
+
+This file is sent over the SSH connection as it is. It needs only Python 3.6 and its standard library.
+"""
+# ruff: noqa: UP022, UP037
+
+import base64
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from typing import IO, Any
+
+READY = b"prefect-training agent ready"
+# A connection can die without either end being told, and the locks must not stay with it.
+SILENCE_SECONDS = 60
+NOT_FOUND, TIMED_OUT = 127, -1000
+
+# What would change a client's output, override a job's options, or pass our own job's place on to a new one.
+_HIDDEN = re.compile(
+    r"(SLURMD?|SBATCH|SRUN|SQUEUE|SACCT|SCANCEL|SCONTROL|PMIX?|OMPI_COMM|TORCHELASTIC|SM|PREFECT_TRAINING)_.*"
+    r"|(LOCAL_|GROUP_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(CUDA|ROCR)_VISIBLE_DEVICES"
+)
+# Sites set defaults with the last four, which any option on the command line outranks.
+_KEPT = re.compile(r"SLURM_(CONF|CONF_SERVER|JWT|MPI_TYPE)|SBATCH_(ACCOUNT|PARTITION|QOS|RESERVATION)")
+_locks: "dict[str, IO[bytes]]" = {}
+
+
+def run(command: "list[str]", stdin: str, timeout: float) -> "tuple[int, str, str]":
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if _KEPT.fullmatch(name) or not _HIDDEN.fullmatch(name)
+    }
+    env["SLURM_BITSTR_LEN"] = "0"
+    try:
+        done = subprocess.run(
+            [_bytes(word) for word in command],
+            input=_bytes(stdin),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=env,
+            timeout=timeout,
+            # Ctrl-C is for the caller, which may need these very commands to cancel its jobs.
+            start_new_session=True,
+        )
+    except FileNotFoundError:
+        return NOT_FOUND, "", ""
+    except subprocess.TimeoutExpired:
+        return TIMED_OUT, "", f"no answer within {timeout:g} s"
+    return done.returncode, done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
+
+
+def _bytes(text: str) -> bytes:
+    """An old Python without a locale would take names to be ASCII."""
+    return text.encode("utf-8", "surrogateescape")
+
+
+def _text(name: bytes) -> str:
+    return name.decode("utf-8", "surrogateescape")
+
+
+def resolve(path: str) -> "tuple[str, bool]":
+    absolute = os.path.normpath(os.path.join(os.path.expanduser(b"~"), os.path.expanduser(_bytes(path))))
+    return _text(absolute), os.path.exists(absolute)
+
+
+def read(paths: "list[str]", offset: int = 0, limit: int = -1) -> "list[str | None]":
+    contents: "list[str | None]" = []
+    for path in paths:
+        try:
+            with open(_bytes(path), "rb") as file:
+                file.seek(offset if offset >= 0 else max(0, os.fstat(file.fileno()).st_size + offset))
+                contents.append(base64.b64encode(file.read(limit)).decode())
+        except (FileNotFoundError, NotADirectoryError):
+            contents.append(None)
+    return contents
+
+
+def write(path: str, offset: int, content: str, mode: int) -> None:
+    os.makedirs(os.path.dirname(_bytes(path)), exist_ok=True)
+    with open(os.open(_bytes(path), os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
+        file.seek(offset)
+        file.write(base64.b64decode(content))
+
+
+def publish(contents: "dict[str, str]", mode: int) -> "list[str | None]":
+    """What stands at each path, or None where that is the content given."""
+    standing: "list[str | None]" = []
+    for path, content in contents.items():
+        draft = os.path.join(os.path.dirname(path), "." + os.urandom(12).hex())
+        write(draft, 0, content, mode)
+        try:
+            os.link(_bytes(draft), _bytes(path))
+            standing.append(None)
+        except FileExistsError:
+            standing += read([path])
+        finally:
+            os.unlink(_bytes(draft))
+    return standing
+
+
+def move_in(draft: str, path: str) -> None:
+    """Give a finished folder its name, unless another upload was first."""
+    try:
+        os.rename(_bytes(draft), _bytes(path))
+    except OSError:
+        if not os.path.isdir(_bytes(path)):
+            raise
+        shutil.rmtree(_bytes(draft), ignore_errors=True)
+
+
+def names(folder: str) -> "list[str]":
+    return sorted(map(_text, os.listdir(_bytes(folder)))) if os.path.isdir(_bytes(folder)) else []
+
+
+def walk(top: str, hidden: bool = True) -> "list[tuple[str, int, int, int]]":
+    """The name below `top`, size, time and mode of each file, links followed. A lone file has no name."""
+    found = []
+    unvisited: "list[tuple[str, tuple[int, ...]]]" = [("", ())]
+    while unvisited:
+        name, ancestors = unvisited.pop()
+        path = _bytes(top + name)
+        if os.path.isfile(path):
+            status = os.stat(path)
+            found.append((name, status.st_size, status.st_mtime_ns, status.st_mode & 0o777))
+        elif os.path.isdir(path) and os.stat(path).st_ino not in ancestors:
+            ancestors += (os.stat(path).st_ino,)
+            for child in names(top + name):
+                if hidden or not (child.startswith(".") or child == "__pycache__"):
+                    unvisited.append((name + "/" + child, ancestors))
+    return sorted(found)
+
+
+def stamp(path: str) -> str:
+    return hashlib.sha256(json.dumps([facts[:3] for facts in walk(path, hidden=False)]).encode()).hexdigest()
+
+
+def lock(path: str, owner: str) -> bool:
+    write(path, 0, "", 0o666)
+    file = _locks.pop(owner, None) or open(_bytes(path), "ab")  # noqa: SIM115
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            file.close()
+            return False
+    _locks[owner] = file
+    return True
+
+
+def unlock(owner: str) -> None:
+    if owner in _locks:
+        _locks.pop(owner).close()
+
+
+def serve() -> None:
+    operations = (run, resolve, read, write, publish, move_in, names, walk, stamp, lock, unlock)
+    by_name: "dict[str, Any]" = {operation.__name__: operation for operation in operations}
+    speaking, heard = threading.Lock(), [time.monotonic()]
+
+    def say(line: bytes) -> None:
+        with speaking:
+            sys.stdout.buffer.write(line + b"\n")
+            sys.stdout.buffer.flush()
+
+    def answer(number: int, operation: str, arguments: "list[Any]") -> None:
+        try:
+            reply = [number, by_name[operation](*arguments), None]
+        except Exception as error:
+            reply = [number, None, str(error) or repr(error)]
+        say(json.dumps(reply).encode())
+
+    def listen() -> None:
+        pieces = []
+        for piece in iter(lambda: sys.stdin.buffer.readline(1 << 16), b""):
+            heard[0] = time.monotonic()
+            pieces.append(piece)
+            if piece.endswith(b"\n"):
+                line, pieces = b"".join(pieces), []
+                if line.strip():
+                    threading.Thread(target=answer, args=json.loads(line.decode()), daemon=True).start()
+
+    say(b"\n" + READY)
+    listener = threading.Thread(target=listen, daemon=True)
+    listener.start()
+    while listener.is_alive() and time.monotonic() - heard[0] < SILENCE_SECONDS:
+        listener.join(1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,144 @@
+"""The back-end verbs for a Slurm cluster."""
+
+import os
+import shlex
+from collections.abc import Sequence
+
+from prefect_training.errors import InvalidInput
+from prefect_training.jobs.backend import Submission
+from prefect_training.jobs.disk import DiskFiles
+from prefect_training.jobs.fingerprint import Fingerprint
+from prefect_training.jobs.job import Job
+from prefect_training.jobs.records import Attempt
+from prefect_training.jobs.states import JobState, JobStatus
+from prefect_training.jobs.work import Program, Work
+from prefect_training.slurm import steps
+from prefect_training.slurm.batch import Batch
+from prefect_training.slurm.controller import controller_behind
+from prefect_training.slurm.request import Request, request_for
+from prefect_training.slurm.settings import SlurmSettings
+from prefect_training.slurm.ssh import connection_to
+from prefect_training.slurm.ssh_files import SshFiles
+from prefect_training.slurm.submitting import Submitter
+from prefect_training.slurm.watching import Watcher
+from prefect_training.training.shell_backend import ShellBackend
+
+_FIND_APPTAINER = (
+    "PREFECT_TRAINING_APPTAINER=$(command -v apptainer || command -v singularity) || "
+    "{ echo 'Found neither apptainer nor singularity. Load one in the set-up lines.' >&2; exit 127; }\n"
+    "export PREFECT_TRAINING_APPTAINER"
+)
+
+
+class SlurmBackend(ShellBackend):
+    label = "Slurm"
+
+    def __init__(self, settings: SlurmSettings, python: str | None = None, setup: Sequence[str] = ()) -> None:
+        connection = connection_to(settings.host, settings.ssh_options) if settings.host else None
+        files = SshFiles(connection, settings.work_dir) if connection else DiskFiles(settings.work_dir)
+        super().__init__(files, python, setup)
+        self.poll_interval = 0.5 if connection else 0.1
+        self._settings = settings
+        self._python_in_image = python or "python3"
+        self._controller = controller_behind(connection)
+        self._submitter = Submitter(files, self._controller.client)
+        self._watcher = Watcher(files, self._controller, settings)
+
+    @property
+    def place(self) -> str:
+        host = self._settings.host
+        return f"slurm:{host.rpartition('@')[2].lower() if host else ''}:{self.files.root}"
+
+    def check(self, work: Work) -> Fingerprint:
+        program = work.program
+        request = self._request(program)
+        if isinstance(program, Job):
+            steps.check_room(program, request)
+        elif program.resources.tasks:
+            raise InvalidInput(
+                f"resources.tasks: {work.name} is a training; its ranks are nodes times processes_per_node. "
+                "Set those instead."
+            )
+        return super().check(work)
+
+    def plan(self, submission: Submission) -> str:
+        attempt = submission.attempt
+        request = self._request(submission.work.program, attempt.retried)
+        batch = Batch(self.files.root, [attempt], request)
+        command = " \\\n  ".join(["sbatch", *map(shlex.quote, batch.arguments())])
+        script = self._script(submission, request)
+        return f"{command} <<'END'\n{batch.script()}END\n\n# {attempt.path('sh')!r} holds:\n{script}"
+
+    def submit(self, submissions: Sequence[Submission], max_parallel: int | None = None) -> None:
+        self.stage(submissions)
+        requests = {s.attempt: self._request(s.work.program, s.attempt.retried) for s in submissions}
+        scripts = {s.attempt: os.fsencode(self._script(s, requests[s.attempt])) for s in submissions}
+        self._submitter.submit(requests, scripts, max_parallel)
+
+    def poll(self, attempts: Sequence[Attempt]) -> list[JobStatus | None]:
+        return self._watcher.poll(attempts)
+
+    def is_up_to_date(self) -> bool:
+        return self._watcher.has_heard_from_slurm()
+
+    def cancel(self, attempts: Sequence[Attempt]) -> None:
+        # One that has completed is left alone, so that its record in Slurm says so too.
+        statuses = zip(attempts, self.poll(attempts), strict=True)
+        if alive := [attempt for attempt, status in statuses if not (status and status.state.ended)]:
+            self._submitter.cancel(alive)
+            self._controller.expect_news()
+
+    def _request(self, program: Program, retried: Sequence[JobState] = ()) -> Request:
+        folder = str(program.on_worker(".")) if self.files.shared else self.files.root
+        return request_for(program, program.resources_after(retried), self._settings, folder)
+
+    def _script(self, submission: Submission, request: Request) -> str:
+        launch, program = self.launch(submission), submission.work.program
+        container = self._container(program, request)
+
+        def line_for(command: Sequence[str]) -> str:
+            if not container:
+                return f"-- {shlex.join(command)}"
+            words = [self._python_in_image if word == self.python else word for word in command]
+            return f"{container} {shlex.join(words)}"
+
+        # The warning must not kill a job that is still setting up.
+        lines = ["trap '' USR1"] if request.continues else []
+        lines += [*launch.preamble, *([_FIND_APPTAINER] if container else [])]
+        if not isinstance(program, Job):
+            alone = request.options.get("nodes", "1") == "1"
+            last = line_for(launch.command)
+            lines.append(f"exec {last}" if alone else f"exec {steps.ON_EACH_NODE} {last}")
+        elif program.ranks or program.commands:
+            passed_on = launch.command
+            ranks = steps.rank_lines(program, lambda words: line_for([*passed_on, *self.with_python(words)]))
+            lines = [*ranks, *lines, *steps.srun_lines(program, submission.attempt.path("sh"))]
+        else:
+            lines += [*self._before_command(program, request), f"exec {line_for(launch.command)}"]
+        return "\n".join([*lines, ""])
+
+    def _before_command(self, job: Job, request: Request) -> list[str]:
+        lines = ["trap - USR1"] if request.continues else []
+        if job.script:
+            lines.append('export SLURM_SUBMIT_DIR="$PWD"')
+        if request.origins.get("chdir", "base_dir") != "base_dir":
+            lines.append(f"cd -- {shlex.quote(str(request.options['chdir']))} || exit")
+        if cpus := request.options.get("cpus-per-task"):
+            # For the job's own srun, which in some versions does not inherit it.
+            lines.append(f"export SRUN_CPUS_PER_TASK={shlex.quote(str(cpus))}")
+            if "OMP_NUM_THREADS" not in job.env and (job.threads or job.resources.cpus):
+                lines.append('export OMP_NUM_THREADS="$SRUN_CPUS_PER_TASK"')
+        return lines
+
+    def _container(self, program: Program, request: Request) -> str:
+        """The words that put a command into the image. A batch script stays outside, where srun is."""
+        job = program if isinstance(program, Job) else None
+        image = (job and job.image) or self._settings.image
+        if not image or (job and job.script):
+            return ""
+        inputs = [self.files.staged_at(location) for location in program.input_locations().values()]
+        binds = [self.files.root, *inputs, *self._settings.binds, *(job.binds if job else ())]
+        words = ["--nv"] if request.gpus else []
+        for bind in dict.fromkeys(binds + (self._settings.gpu_binds if request.gpus else [])):
+            words += ["--bind", bind]
+        return f'"$PREFECT_TRAINING_APPTAINER" exec --bind "$PWD" --pwd "$PWD" {shlex.join([*words, image])}'

@@ -1,0 +1,162 @@
+"""One call of sbatch: its arguments, and the script that wraps one attempt or an array of them."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from prefect_training.jobs.records import Attempt
+from prefect_training.slurm import ledger
+from prefect_training.slurm.request import Request
+
+# It uses only bash's own commands, as thousands of short jobs would feel each process that it started.
+_GUARD = r"""
+note() { echo "1 $1 $part ${SLURMD_NODENAME:--} $SECONDS ${2:--}" >>"${attempt}events"; }
+read -rd '' claim <"${attempt}slurm.json"
+if [[ $claim != *"\"job_id\": \"$job\""* || -e ${attempt}cancel || -e ${attempt}end.json ]]; then
+  echo "Slurm job $part does nothing: its attempt has ended or belongs to another job."
+  exit 1
+fi
+last= last_part= was_warned= warned= stopped= child=
+[[ -e ${attempt}events ]] && while read -r _ kind of _; do
+  [[ $last == completed ]] || last=$kind last_part=$of
+  [[ $kind == warned ]] && was_warned=$of
+done <"${attempt}events"
+"""
+
+_ALONE = r"""
+[[ $last == completed ]] && exit 0
+"""
+
+_IN_A_CHAIN = r"""
+end_chain() { scancel --state=PENDING "$job"; }
+state_of() { squeue -h -t all -j "$1" -o %T 2>/dev/null | grep . || sacct -nXP -j "$1" -o State 2>/dev/null; }
+case $last in
+  completed) end_chain; exit 0 ;;
+  failed) end_chain; exit 1 ;;
+  started | warned | stopped)
+    case $(state_of "$last_part") in
+      CANCELLED* | FAILED* | OUT_OF_ME*) end_chain; exit 1 ;;
+      "") [[ $last == stopped && $was_warned != "$last_part" ]] && { end_chain; exit 1; } ;;
+    esac ;;
+esac
+[[ $last ]] && echo "Continuing in Slurm job $part."
+"""
+
+# A trap runs at once only while the shell is in `wait`, which it interrupts.
+_RUN = r"""
+note started
+(trap - INT QUIT; . "${attempt}sh") &
+child=$!
+while interrupted=; wait "$child"; code=$?; [[ $interrupted ]] && ((code > 128)); do :; done
+"""
+
+# Slurm may signal the step before this shell, so a death by signal is not yet a failure.
+_ASK_IF_STOPPED = r"""
+((code)) && [[ ! $stopped ]] && case $(state_of "$part") in
+  RUNNING) ;;
+  "") [[ $warned ]] && ((code > 128)) && stopped=1 ;;
+  *) stopped=1 ;;
+esac
+"""
+
+_NOTE_THE_END = r"""
+if [[ $warned ]] && ((code == 75 || code == 128 + 10)); then ending=paused
+elif [[ $stopped ]]; then ending=stopped
+elif ((code)); then ending=failed
+else ending=completed
+fi
+note $ending "$code"
+"""
+
+
+def _literal(path: str) -> str:
+    """Slurm fills in % patterns in a log's name, unless the name has a backslash."""
+    return path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
+
+
+@dataclass(frozen=True)
+class Batch:
+    root: str
+    attempts: Sequence[Attempt]
+    request: Request
+    throttle: int = 0
+    # Jobs that must end first, for the throttle's sake.
+    behind: Sequence[str] = ()
+
+    @cached_property
+    def name(self) -> str:
+        return ledger.array_name(self.attempts) if self.attempts[1:] else self.attempts[0].job_name
+
+    def arguments(self) -> list[str]:
+        first, *others = map(dict, self.request.components)
+        # In an array, only Slurm's own messages go to the file that the elements share.
+        log = f"{self.root}/arrays/{self.name}.log" if self.attempts[1:] else self.attempts[0].path("log")
+        first = {
+            "chdir": self.root,
+            "output": _literal(log),
+            "open-mode": "append",
+            **first,
+            "parsable": True,
+        }
+        if self.request.slots > 1:
+            first["array"] = f"1-{self.request.slots}%1"
+        elif self.attempts[1:]:
+            first["array"] = f"1-{len(self.attempts)}" + (f"%{self.throttle}" if self.throttle else "")
+        if self.behind:
+            conditions = [first.get("dependency"), "afterany:" + ":".join(self.behind)]
+            first["dependency"] = ",".join(str(condition) for condition in conditions if condition)
+        words = []
+        for options in (first, *others):
+            options = {"job-name": self.name, **options, "hold": True}
+            words += [":", *(f"--{k}" if value is True else f"--{k}={value}" for k, value in options.items())]
+        return words[1:]
+
+    def script(self) -> str:
+        chained = self.request.slots > 1
+        parts = [
+            "#!/usr/bin/env bash",
+            *self._identify(),
+            *self._log(),
+            _GUARD,
+            _IN_A_CHAIN if chained else _ALONE,
+            *self._traps(),
+            _RUN,
+            _ASK_IF_STOPPED if chained else "",
+            # tee has to catch up before anyone is told to read the log's end.
+            "sleep 0.2" if self.request.has_own_log else "",
+            _NOTE_THE_END,
+            "[[ $ending == completed || $ending == failed ]] && end_chain" if chained else "",
+            'exit "$code"',
+        ]
+        return "".join(f"{part.strip()}\n" for part in parts if part)
+
+    def _identify(self) -> list[str]:
+        """Sets where the attempt's files are, the id that its claim must name, and this job's own id."""
+        element = "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"
+        if self.attempts[1:]:
+            members = shlex.quote(ledger.array_list(self.root, self.name))
+            return [
+                f'mapfile -t -s "$SLURM_ARRAY_TASK_ID" -n 1 member <{members}',
+                f"attempt={shlex.quote(self.root)}/$member job={element} part=$job",
+            ]
+        ids = (
+            f"job=$SLURM_ARRAY_JOB_ID part={element}"
+            if self.request.slots > 1
+            else "job=$SLURM_JOB_ID part=$job"
+        )
+        return [f"attempt={shlex.quote(self.attempts[0].path(''))}", ids]
+
+    def _log(self) -> list[str]:
+        if self.request.has_own_log:
+            tee = "trap '' TERM USR1 USR2; exec tee -a \"${attempt}log\""
+            return [f"exec 2> >({tee} >&2)", f"exec > >({tee})"]
+        return ['exec >>"${attempt}log" 2>&1'] if self.attempts[1:] else []
+
+    def _traps(self) -> list[str]:
+        """Slurm signals every process when it stops a job, but only this shell when it warns one."""
+        actions = {"TERM": "stopped=1; note stopped"}
+        if signal := self.request.warning_signal:
+            notes = "warned=1; note warned; " if self.request.continues else ""
+            actions[signal] = f'{notes}kill -s {signal} "$child" 2>/dev/null'
+        return [f"trap {shlex.quote(f'interrupted=1; {action}')} {name}" for name, action in actions.items()]

@@ -1,0 +1,131 @@
+"""Slurm's commands, run here or on a login node, with their failures sorted into passing and lasting."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from prefect_training.errors import InvalidInput, TrainingError, TransientError
+from prefect_training.slurm import agent, replies
+from prefect_training.slurm.replies import Row
+from prefect_training.slurm.ssh import Connection
+
+# sbatch itself retries some errors for two minutes.
+_SBATCH_SECONDS = 180
+_SECONDS = 60
+_IDS_IN_A_CALL = 500
+
+_SUBMIT_LIMIT = re.compile(r"MaxSubmit|GrpSubmit|MaxJobCount|job queue (is )?full", re.IGNORECASE)
+_PASSING = re.compile(
+    r"timed out|Zero Bytes|(send|receive|connect|shutdown) failure|Unable to contact|standby|Rate limit"
+    r"|temporarily|try again|Communication connection|Connection (refused|reset)|Unexpected message"
+    r"|authentication error|persistent connection|Unable to create job record",
+    re.IGNORECASE,
+)
+_GONE = re.compile(r"Invalid job id|already (finished|complet)|no longer pending", re.IGNORECASE)
+
+
+class SubmitLimit(TransientError):
+    """The site allows no more queued jobs for now."""
+
+
+class Refused(Exception):
+    """sbatch will never take this request. Holds its own words."""
+
+
+def _words(stdout: str, stderr: str) -> str:
+    lines = [re.sub(r"^\w+: (error: )?", "", line).strip(" .") for line in (stderr or stdout).splitlines()]
+    return "; ".join(dict.fromkeys(filter(None, lines[-4:]))) or "it gave no reason"
+
+
+def _on(cluster: str) -> list[str]:
+    return ["-M", cluster] if cluster else []
+
+
+class Client:
+    """`cluster` is empty, unless sbatch said that it sent a job to another."""
+
+    def __init__(self, connection: Connection | None) -> None:
+        self._connection = connection
+        self._largest_arrays: dict[str, int] = {}
+
+    def submit(self, arguments: Sequence[str], script: str) -> tuple[str, str]:
+        """The new job's id and cluster. After a `TransientError` the job may or may not exist."""
+        status, stdout, stderr = self._run(["sbatch", *arguments], script)
+        if status == 0 and (job := replies.submitted_job(stdout, stderr)):
+            return job
+        words = _words(stdout, stderr)
+        if status == 0:
+            raise TransientError("sbatch did not clearly name the new job, so it will be looked up by name.")
+        if _SUBMIT_LIMIT.search(stderr):
+            raise SubmitLimit(
+                f"Slurm takes no more jobs for now ({words}). Each slot of a training counts as a job; "
+                "lower the block's slots if the limit is below that."
+            )
+        if status < 0 or _PASSING.search(words):
+            raise TransientError(f"sbatch did not get through: {words}.")
+        raise Refused(words)
+
+    def queue(self, cluster: str) -> dict[str, Row]:
+        """All our jobs that the controller remembers."""
+        options = ["--me", "--all", "--states=all", "--noheader", f"--format={replies.SQUEUE_FORMAT}"]
+        status, stdout, stderr = self._run(["squeue", *_on(cluster), *options])
+        if status:
+            raise TransientError(f"Slurm's controller does not answer: {_words(stdout, stderr)}.")
+        return replies.parse_squeue(stdout)
+
+    def history(self, cluster: str, ids: Iterable[str]) -> dict[str, Row] | None:
+        """What accounting knows: nothing where there is none, and None while it does not answer."""
+        jobs = sorted(set(map(replies.base_id, ids)))
+        rows: dict[str, Row] = {}
+        options = ["--allocations", "--noheader", "--parsable2", f"--format={replies.SACCT_FORMAT}"]
+        for first in range(0, len(jobs), _IDS_IN_A_CALL):
+            wanted = ",".join(jobs[first : first + _IDS_IN_A_CALL])
+            status, stdout, stderr = self._run(["sacct", *_on(cluster), *options, f"--jobs={wanted}"])
+            if status and (status < 0 or _PASSING.search(stderr)):
+                return None
+            rows |= replies.parse_sacct(stdout)
+        return rows
+
+    def release(self, cluster: str, ids: Iterable[str]) -> None:
+        for job in replies.compact_ids(ids):
+            self._change(["scontrol", *_on(cluster), "release", job])
+
+    def cancel(self, cluster: str, ids: Iterable[str]) -> None:
+        jobs = replies.compact_ids(ids)
+        for first in range(0, len(jobs), _IDS_IN_A_CALL):
+            self._change(["scancel", *_on(cluster), *jobs[first : first + _IDS_IN_A_CALL]])
+
+    def largest_array(self, cluster: str) -> int:
+        """How many elements, counted from 1, an array may have."""
+        if cluster not in self._largest_arrays:
+            status, stdout, stderr = self._run(["scontrol", *_on(cluster), "show", "config"])
+            if status and (status < 0 or _PASSING.search(stderr)):
+                raise TransientError(f"Slurm's controller does not answer: {_words(stdout, stderr)}.")
+            size = re.search(r"^MaxArraySize\s*=\s*(\d+)", stdout, re.MULTILINE)
+            limits = [
+                int(size[1]) - 1 if size else 1000,
+                *map(int, re.findall(r"max_array_tasks=(\d+)", stdout)),
+            ]
+            self._largest_arrays[cluster] = max(1, min(limits))
+        return self._largest_arrays[cluster]
+
+    def _change(self, command: list[str]) -> None:
+        status, stdout, stderr = self._run(command)
+        if status < 0 or (status and _PASSING.search(stderr)):
+            raise TransientError(f"{command[0]} did not get through: {_words(stdout, stderr)}.")
+        if status and not _GONE.search(stdout + stderr):
+            raise TrainingError(f"`{' '.join(command)}` failed: {_words(stdout, stderr)}. Try it by hand.")
+
+    def _run(self, command: list[str], stdin: str = "") -> tuple[int, str, str]:
+        submits = command[0] == "sbatch"
+        arguments = (command, stdin, _SBATCH_SECONDS if submits else _SECONDS)
+        if self._connection:
+            status, stdout, stderr = self._connection.call("run", *arguments, repeatable=not submits)
+        else:
+            status, stdout, stderr = agent.run(*arguments)
+        if status == agent.NOT_FOUND and command[0] != "sacct":
+            raise InvalidInput(
+                f"host: there is no {command[0]} on the PATH of a login shell on {self._connection.host}."
+                if self._connection
+                else f"This machine has no {command[0]} on its PATH. Set the block's host to a login node."
+            )
+        return status, stdout, stderr

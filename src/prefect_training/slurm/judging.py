@@ -1,0 +1,118 @@
+"""Weighing what Slurm says about an attempt against what its job wrote down."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from prefect_training.jobs.states import JobState, JobStatus
+from prefect_training.slurm.ledger import Claim, Event
+from prefect_training.slurm.poller import Snapshot
+from prefect_training.slurm.replies import WAITING_FOR_A_PERSON, Row, base_id
+
+_NEXT_SLOT_FOLLOWS = (JobState.TIMED_OUT, JobState.NODE_FAILED, JobState.PREEMPTED)
+_MEANINGS = {
+    "Priority": "other jobs are ahead",
+    "Resources": "waiting for free nodes",
+    "Dependency": "waiting for another job",
+    "JobArrayTaskLimit": "waiting for its turn",
+    "PartitionConfig": "it asks for more than its partition has",
+    "PartitionNodeLimit": "it asks for a number of nodes that its partition does not allow",
+    "PartitionTimeLimit": "it asks for more time than its partition allows",
+    "DependencyNeverSatisfied": "a job that it waits for did not complete",
+    "BeginTime": "it may not start yet",
+}
+
+
+def current_part(claim: Claim, events: Sequence[Event]) -> str:
+    return events[-1].part if events else claim.parts[0]
+
+
+def from_events(claim: Claim, events: Sequence[Event]) -> JobStatus:
+    """All that can be said without Slurm. Only success is final: a job that died may have been requeued."""
+    if not events:
+        return JobStatus(claim.job_id, JobState.PENDING)
+    by_part = {event.part: event.seconds for event in events}
+    status = JobStatus(claim.job_id, JobState.RUNNING, node=events[-1].node, seconds=sum(by_part.values()))
+    if any(event.kind == "completed" for event in events):
+        return replace(status, state=JobState.COMPLETED, exit_code=0)
+    return replace(status, reason=f"slot {len(by_part)} of {claim.slots}") if len(by_part) > 1 else status
+
+
+def judge(claim: Claim, events: Sequence[Event], snapshot: Snapshot) -> JobStatus:
+    """`snapshot` is newer than the last event and was asked about `current_part`. LOST means only that
+    nothing is known now."""
+    known, part = from_events(claim, events), current_part(claim, events)
+    rows = {id: row for id in claim.parts if (row := _row(snapshot, id, claim.name))}
+    active = [row for row in rows.values() if not row.state.ended]
+    if (row := rows.get(part)) and not row.state.ended:
+        return _active(known, row)
+    if not events and active:
+        return _active(known, active[0])
+
+    last = events[-1] if events else None
+    state = row.state if row else _state_without_slurm(claim, events, snapshot)
+    if last and last.kind == "paused":
+        state = JobState.TIMED_OUT
+    if active and state in (*_NEXT_SLOT_FOLLOWS, JobState.LOST):
+        waiting = _active(known, min(active, key=lambda row: row.state is JobState.PENDING))
+        used = len({event.part for event in events})
+        return replace(waiting, reason=f"after slot {used} of {claim.slots}; {waiting.reason}".rstrip("; "))
+
+    reason = ""
+    if state is JobState.TIMED_OUT and claim.slots > 1:
+        if len({event.part for event in events}) < claim.slots:
+            state, reason = JobState.CANCELLED, "its remaining slots were taken out of the queue"
+        else:
+            reason = f"all {claim.slots} slots are used up (raise resources.slots for more)"
+    elif row and row.word in ("DEADLINE", "BOOT_FAIL"):
+        reason = f"Slurm says {row.word}"
+    elif row and state is JobState.FAILED and not events:
+        reason = "its script never started; check that the nodes see work_dir and any --output folder"
+    elif row and state is JobState.CANCELLED and not events:
+        reason = _explained(row.reason) if row.reason.startswith("Dependency") else "it had not started"
+    elif state is JobState.LOST:
+        reason = "neither squeue nor sacct knows it"
+    code = (last and last.exit_code) or (row and row.exit_code) or None
+    return replace(
+        known,
+        state=state,
+        reason=reason,
+        exit_code=0 if state is JobState.COMPLETED else code,
+        node=(row and row.node) or known.node,
+        seconds=max(known.seconds or 0, row.seconds or 0) if row and events else known.seconds,
+    )
+
+
+def _row(snapshot: Snapshot, job_id: str, name: str) -> Row | None:
+    """The queue outranks accounting, which lags: it is believed only about the end of a forgotten job."""
+    if (row := snapshot.queue.get(job_id)) and row.name == name:
+        return row
+    row = snapshot.history.get(job_id)
+    return row if row and row.name == name and row.state.ended else None
+
+
+def _state_without_slurm(claim: Claim, events: Sequence[Event], snapshot: Snapshot) -> JobState:
+    if not events:
+        # An element that is cancelled while it waits drops out of its array without a trace.
+        array = f"{base_id(claim.job_id)}_"
+        waiting = (id for id, row in snapshot.queue.items() if row.name == claim.name and not row.state.ended)
+        return JobState.CANCELLED if any(id.startswith(array) for id in waiting) else JobState.LOST
+    last = events[-1]
+    if last.kind == "stopped":
+        warned = any(event.kind == "warned" and event.part == last.part for event in events)
+        return JobState.TIMED_OUT if warned else JobState.CANCELLED
+    return JobState.FAILED if last.kind == "failed" else JobState.LOST
+
+
+def _active(known: JobStatus, row: Row) -> JobStatus:
+    if row.state is JobState.RUNNING:
+        ordinary = row.word in ("RUNNING", "COMPLETING")
+        reason = known.reason if ordinary else row.word
+        return replace(known, state=JobState.RUNNING, reason=reason, node=known.node or row.node)
+    reason = _explained(row.reason)
+    if row.held or row.word in WAITING_FOR_A_PERSON:
+        reason = f"{row.reason or row.word} (it waits for `scontrol release {known.job_id}`)"
+    return JobStatus(known.job_id, JobState.PENDING, reason)
+
+
+def _explained(reason: str) -> str:
+    return f"{reason} ({_MEANINGS[reason]})" if reason in _MEANINGS else reason

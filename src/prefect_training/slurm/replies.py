@@ -1,0 +1,130 @@
+"""Reading what Slurm's commands print."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+from prefect_training.jobs.states import JobState
+
+SQUEUE_FORMAT = "%i|%T|%N|%M|%Q|%r|%j"
+SACCT_FORMAT = "JobID,State,NodeList,Elapsed,ExitCode,JobName"
+
+WAITING_FOR_A_PERSON = ("REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD")
+_STATES = {
+    **dict.fromkeys(("PENDING", "REQUEUED", "REQUEUE_FED", *WAITING_FOR_A_PERSON), JobState.PENDING),
+    "COMPLETED": JobState.COMPLETED,
+    "CANCELLED": JobState.CANCELLED,
+    "FAILED": JobState.FAILED,
+    "DEADLINE": JobState.FAILED,
+    "TIMEOUT": JobState.TIMED_OUT,
+    "NODE_FAIL": JobState.NODE_FAILED,
+    "BOOT_FAIL": JobState.NODE_FAILED,
+    "PREEMPTED": JobState.PREEMPTED,
+    "OUT_OF_MEMORY": JobState.OUT_OF_MEMORY,
+}
+_ID = re.compile(r"(\d{1,10})(?:\+\d+|_(\d{1,7})|_\[([\d,:-]+)(?:%\d+)?\])?", re.ASCII)
+_RANGE = re.compile(r"(\d{1,7})(?:-(\d{1,7})(?::([1-9]\d{0,6}))?)?")
+_SUBMITTED = re.compile(
+    r"^(?:(\d+)(?:;(\S+))?|Submitted batch job (\d+)(?: on cluster (\S+))?)[ \t\r]*$", re.MULTILINE | re.ASCII
+)
+
+
+@dataclass(frozen=True)
+class Row:
+    """What squeue or sacct says about a job or an array element."""
+
+    name: str
+    word: str
+    node: str = ""
+    seconds: float | None = None
+    reason: str = ""
+    held: bool = False
+    exit_code: int | None = None
+
+    @property
+    def state(self) -> JobState:
+        return _STATES.get(self.word, JobState.RUNNING)
+
+
+def submitted_job(stdout: str, stderr: str) -> tuple[str, str] | None:
+    """The job's id and cluster, or None if a site's banner leaves a doubt."""
+    found = _SUBMITTED.findall(stdout) or [m for m in _SUBMITTED.findall(stderr) if m[2]]
+    jobs = {(bare or worded, on or worded_on) for bare, on, worded, worded_on in found}
+    return jobs.pop() if len(jobs) == 1 else None
+
+
+def expand_ids(text: str) -> list[str]:
+    """The jobs that an id stands for. All parts of a heterogeneous job are its leader, and a step is none."""
+    if not (match := _ID.fullmatch(text)):
+        return []
+    job, index, ranges = match.groups()
+    if ranges is None:
+        return [f"{job}_{index}" if index else job]
+    spans = [span for part in ranges.split(",") if (span := _RANGE.fullmatch(part))]
+    return [f"{job}_{n}" for s in spans for n in range(int(s[1]), int(s[2] or s[1]) + 1, int(s[3] or 1))]
+
+
+def compact_ids(ids: Iterable[str]) -> list[str]:
+    """The inverse of `expand_ids`: Slurm treats a range of waiting elements as one record."""
+    words = []
+    for job, group in groupby(sorted(set(ids), key=lambda id: id.partition("_")), key=base_id):
+        members = list(group)
+        if job in members:
+            words.append(job)
+            continue
+        indices = sorted(int(member.partition("_")[2]) for member in members)
+        runs = [[n for _, n in run] for _, run in groupby(enumerate(indices), key=lambda at: at[1] - at[0])]
+        spans = ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+        words.append(f"{job}_[{spans}]" if indices[1:] else members[0])
+    return words
+
+
+def base_id(job_id: str) -> str:
+    return job_id.partition("_")[0]
+
+
+def parse_squeue(output: str) -> dict[str, Row]:
+    return _by_id(
+        (ids, Row(name, word, node, _seconds(elapsed), "" if reason == "None" else reason, priority == "0"))
+        for ids, word, node, elapsed, priority, reason, name in _fields(output, 7)
+    )
+
+
+def parse_sacct(output: str) -> dict[str, Row]:
+    return _by_id(
+        (ids, Row(name, word, "" if " " in node else node, _seconds(elapsed), exit_code=_exit_code(code)))
+        for ids, word, node, elapsed, code, name in _fields(output, 6)
+    )
+
+
+def _fields(output: str, count: int) -> Iterator[list[str]]:
+    for line in output.split("\n"):
+        if len(fields := line.strip().split("|", count - 1)) == count:
+            # As in `CANCELLED by 1234` and `CANCELLED+`.
+            yield [fields[0], re.split(r"[ +]", fields[1])[0], *fields[2:]]
+
+
+def _by_id(rows: Iterable[tuple[str, Row]]) -> dict[str, Row]:
+    found: dict[str, Row] = {}
+    for ids, row in rows:
+        for job_id in expand_ids(ids):
+            found[job_id] = min(found[job_id], row, key=_precedence) if job_id in found else row
+    return found
+
+
+def _precedence(row: Row) -> tuple[bool, bool, bool]:
+    """A job of several parts is active while any part is, and has completed only if all have."""
+    return row.state.ended, row.state is JobState.COMPLETED, row.state is JobState.CANCELLED
+
+
+def _seconds(elapsed: str) -> float | None:
+    if not (match := re.fullmatch(r"(?:(\d{1,5})-)?(?:(\d\d?):)?(\d\d?):(\d\d)", elapsed, re.ASCII)):
+        return None
+    return sum(int(count) * unit for count, unit in zip(match.groups("0"), (86400, 3600, 60, 1), strict=True))
+
+
+def _exit_code(text: str) -> int | None:
+    if not (match := re.fullmatch(r"(\d{1,3}):(\d{1,3})", text, re.ASCII)):
+        return None
+    return int(match[1]) or (int(match[2]) and 128 + int(match[2]))

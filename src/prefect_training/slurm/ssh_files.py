@@ -1,0 +1,161 @@
+"""The cluster's files, as a worker that does not share them reaches them."""
+
+import hashlib
+import os
+import posixpath
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from prefect_training.errors import InvalidInput, TrainingError, TransientError
+from prefect_training.jobs.files import PosixFiles
+from prefect_training.jobs.identity import digest
+from prefect_training.slurm import agent
+from prefect_training.slurm.ssh import Connection
+
+_PIECE_BYTES = 1 << 20
+_FILES_AT_ONCE = 8
+
+
+@lru_cache(maxsize=64)
+def _content_digest(location: str, stamp: str) -> str:
+    """`stamp` is only there to outdate the cached answer."""
+    parts = {}
+    for name, *_ in agent.walk(location):
+        with open(location + name, "rb") as file:
+            parts[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return digest([os.path.basename(location), parts])[:32]
+
+
+def _for_each(files: Iterable[Sequence[Any]], transfer: Callable[[str, int, int], None]) -> None:
+    """Several at once, or each small file would cost a whole round trip."""
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+        list(pool.map(lambda facts: transfer(facts[0], facts[1], facts[3]), files))
+
+
+class SshFiles(PosixFiles):
+    """A location means the cluster's if something is there, and else the worker's."""
+
+    shared = False
+
+    def __init__(self, connection: Connection, work_dir: str) -> None:
+        self._connection = connection
+        self._work_dir = work_dir
+        # By owner, the lock's location and the generation of the connection that holds it.
+        self._locks: dict[str, tuple[str, int]] = {}
+        self._found: dict[str, tuple[str, str | None]] = {}
+
+    @cached_property
+    def root(self) -> str:  # type: ignore[override]
+        if self._work_dir.startswith("/"):
+            return posixpath.normpath(self._work_dir)
+        return str(self._call("resolve", self._work_dir)[0])
+
+    def read(self, locations: Sequence[str]) -> list[bytes | None]:
+        contents = self._call("read", locations) if locations else []
+        return [None if content is None else b64decode(content) for content in contents]
+
+    def read_part(self, location: str, offset: int, limit: int) -> bytes:
+        return b64decode(self._call("read", [location], offset, limit)[0] or "")
+
+    def publish(self, contents: Mapping[str, bytes], *, private: bool = False) -> list[bytes]:
+        encoded = {location: b64encode(content).decode() for location, content in contents.items()}
+        standing = self._call("publish", encoded, 0o700 if private else 0o666) if contents else []
+        return [
+            ours if other is None else b64decode(other)
+            for ours, other in zip(contents.values(), standing, strict=True)
+        ]
+
+    def names(self, folder: str) -> list[str]:
+        return list(self._call("names", folder))
+
+    def stamp(self, location: str) -> str | None:
+        self._found.pop(location, None)
+        at, content = self._find(location)
+        if content is None and self._exists(at):
+            return str(self._call("stamp", at))
+        return content
+
+    def staged_at(self, location: str) -> str:
+        return self._find(location)[0]
+
+    def stage(self, location: str) -> str:
+        at, content = self._find(location)
+        if content is None or self._exists(at):
+            return at
+        source, folder = os.path.abspath(location), posixpath.dirname(at)
+        draft = f"{self.root}/uploads/.{uuid4().hex}"
+
+        def upload(name: str, size: int, mode: int) -> None:
+            target = f"{draft}/{posixpath.basename(at)}{name}"
+            with open(source + name, "rb") as file:
+                for offset in range(0, size or 1, _PIECE_BYTES):
+                    self._call(
+                        "write", target, offset, b64encode(file.read(_PIECE_BYTES)).decode(), mode | 0o600
+                    )
+
+        _for_each(agent.walk(source), upload)
+        self._call("move_in", draft, folder)
+        return at
+
+    def fetch(self, location: str, destination: Path) -> None:
+        def download(name: str, size: int, mode: int) -> None:
+            if ".." in name.split("/"):
+                raise TrainingError(f"{self._connection.host} named a file outside {location}: {name!r}.")
+            target = destination / name.lstrip("/")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with open(target, "wb") as file:
+                for offset in range(0, size, _PIECE_BYTES):
+                    file.write(self.read_part(location + name, offset, _PIECE_BYTES))
+            target.chmod(mode & 0o777 | 0o600)
+
+        _for_each([facts for facts in self._call("walk", location) if facts[0]], download)
+
+    @contextmanager
+    def try_lock(self, location: str) -> Iterator[bool]:
+        owner = uuid4().hex
+        try:
+            yield self._take(location, owner)
+        finally:
+            if self._locks.pop(owner, None):
+                # A connection that is down has given the lock back already.
+                with suppress(TransientError):
+                    self._connection.call("unlock", owner)
+
+    def _take(self, location: str, owner: str) -> bool:
+        if free := bool(self._connection.call("lock", location, owner)):
+            self._locks[owner] = (location, self._connection.generation)
+        return free
+
+    def _call(self, operation: str, *arguments: object) -> Any:
+        result = self._connection.call(operation, *arguments)
+        for owner, (location, generation) in list(self._locks.items()):
+            if generation != self._connection.generation and not self._take(location, owner):
+                raise TransientError(f"The connection dropped, and another process now holds {location}.")
+        return result
+
+    def _exists(self, location: str) -> bool:
+        return bool(self._call("resolve", location)[1])
+
+    def _find(self, location: str) -> tuple[str, str | None]:
+        """Where jobs will read this data and, if only the worker has it, a digest of its content."""
+        if location not in self._found:
+            at, on_cluster = self._call("resolve", location)
+            content, source = None, os.path.abspath(location)
+            if not on_cluster and os.path.exists(source):
+                try:
+                    if not (listing := agent.walk(source)):
+                        raise InvalidInput(f"{source} holds no files to upload. Check the location.")
+                    content = _content_digest(source, digest(listing))
+                except OSError as error:
+                    raise InvalidInput(
+                        f"Cannot read {error.filename} to upload it: {error.strerror}."
+                    ) from None
+                at = f"{self.root}/uploads/{content}/{os.path.basename(source)}"
+            self._found[location] = (at, content)
+        return self._found[location]
