@@ -8,16 +8,18 @@ from typing import TYPE_CHECKING, Any
 from prefect.blocks.core import Block
 from pydantic import ConfigDict, Field, model_validator
 
+from prefect_training.errors import InvalidInput
 from prefect_training.jobs.description import unknown_field
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Mapping
 
     from prefect_training.jobs.backend import Backend
     from prefect_training.jobs.run import Run
     from prefect_training.training.shell_backend import ShellBackend
     from prefect_training.tuning.description import Tuning
     from prefect_training.tuning.result import TuningResult
+    from prefect_training.tuning.study import Study
 
 
 class Compute(Block, ABC):
@@ -44,7 +46,7 @@ class Compute(Block, ABC):
 
     @abstractmethod
     def run_tuning(
-        self, tuning: Tuning, run: Run, on_progress: Callable[[TuningResult], None]
+        self, tuning: Tuning | Mapping[str, Any], run: Run, on_progress: Callable[[TuningResult], None]
     ) -> TuningResult:
         """Run or resume a search. The result has a best trial; otherwise `TuningFailed` is raised."""
 
@@ -70,18 +72,27 @@ class ShellCompute(Compute, ABC):
     def backend(self) -> ShellBackend: ...
 
     def plan_tuning(self, tuning: Tuning, run: Run) -> str:
-        from prefect_training.tuning.study import Study
-
-        return Study(tuning, self.backend(), run).plan()
+        return self._study(tuning, run).plan()
 
     def run_tuning(
-        self, tuning: Tuning, run: Run, on_progress: Callable[[TuningResult], None]
+        self, tuning: Tuning | Mapping[str, Any], run: Run, on_progress: Callable[[TuningResult], None]
     ) -> TuningResult:
-        from prefect_training.tuning.study import Study
-
-        return Study(tuning, self.backend(), run).drive(on_progress)
+        return self._study(tuning, run).drive(on_progress)
 
     def find_tuning(self, name: str) -> TuningResult:
         from prefect_training.tuning.ledger import Ledger
 
         return Ledger(self.backend().files, name).result()
+
+    def _study(self, tuning: Tuning | Mapping[str, Any], run: Run) -> Study:
+        from prefect_training.tuning.description import Tuning
+        from prefect_training.tuning.study import Study
+
+        if not isinstance(tuning, Tuning):
+            raise InvalidInput("A raw tuning request is for SageMaker. Use its block, or give a Tuning.")
+        if tuning.warm_start:
+            raise InvalidInput(
+                "warm_start is for SageMaker's tuning jobs. Remove it; "
+                "here the same key with a larger max_trials continues a search."
+            )
+        return Study(tuning, self.backend(), run)

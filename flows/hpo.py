@@ -7,6 +7,7 @@ from typing import Annotated
 from prefect import flow
 from pydantic import Field
 
+from prefect_training.archive.sources import is_remote, normalised
 from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
 from prefect_training.errors import InvalidInput
@@ -108,6 +109,9 @@ def plan(tuning: Tuning, data: str | None, compute: Compute, key: str | None) ->
         "Data": data or ", ".join(tuning.training.data.values()) or SYNTHETIC,
         "Compute": f"{compute.get_block_type_name()}, in {compute.backend().files.root}",
     }
+    # Where jobs unpack their own data, its size and place decide the request.
+    if data and compute.backend().unpacks_in_job and (data.startswith("s3://") or not is_remote(data)):
+        tuning = tuning.on(data if is_remote(data) else normalised(data)[0])
     request = compute.plan_tuning(tuning, current_run(key))
     return f"Dry run: nothing was started.\n{aligned(choices)}\n\n{request}"
 

@@ -17,9 +17,9 @@ def _is_transient(task: object, task_run: object, state: State[Any]) -> bool:
     return isinstance(state.data, TransientError)
 
 
-def training_task(run_name: str) -> Callable[[Callable[P, R]], Task[P, R]]:
+def training_task(run_name: str | Callable[..., str]) -> Callable[[Callable[P, R]], Task[P, R]]:
     """A task that is never cached and is retried only after an outage. `run_name` is a format string over
-    its arguments."""
+    its arguments, or a function of `parameters`."""
 
     def decorate(function: Callable[P, R]) -> Task[P, R]:
         return task(

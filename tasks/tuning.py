@@ -1,6 +1,8 @@
 """Tasks that search for hyperparameters, fetch the best model and report."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from prefect_training.blocks.compute import Compute
 from prefect_training.jobs.run import Run
@@ -40,15 +42,31 @@ class _Progress:
         )
 
 
-@training_task("tune {tuning.name}")
-def tune(tuning: Tuning, *, compute: Compute, key: str | None = None) -> TuningResult:
+def _tune_run_name(parameters: dict[str, Any]) -> str:
+    tuning = parameters["tuning"]
+    return f"tune {tuning.title}" if isinstance(tuning, Tuning) else "tune"
+
+
+def _budget(tuning: Tuning | Mapping[str, Any]) -> int:
+    if isinstance(tuning, Tuning):
+        return tuning.trial_budget
+    try:
+        return int(tuning["HyperParameterTuningJobConfig"]["ResourceLimits"]["MaxNumberOfTrainingJobs"])
+    except (KeyError, TypeError, ValueError):
+        # A grid need not say, and the back end explains a faulty request.
+        return 0
+
+
+@training_task(_tune_run_name)
+def tune(tuning: Tuning | Mapping[str, Any], *, compute: Compute, key: str | None = None) -> TuningResult:
     """Run a search, or resume the one that this scope already has.
 
     A trial that fails is recorded and the search goes on. Raises `TuningFailed`, with the trials there
-    were, if it ends without a best trial.
+    were, if it ends without a best trial. On SageMaker, `tuning` may also be a raw
+    CreateHyperParameterTuningJob request.
     """
     run = current_run(key)
-    return compute.run_tuning(tuning, run, _Progress(tuning.trial_budget, run))
+    return compute.run_tuning(tuning, run, _Progress(_budget(tuning), run))
 
 
 @training_task("download the best model")

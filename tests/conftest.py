@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, settings
 from tests.support.prefect_server import prefect_server_on
 from tests.support.processes import REPOSITORY, free_port
 
-pytest_plugins = ["tests.support.contract", "tests.support.slurm"]
+pytest_plugins = ["tests.support.aws", "tests.support.contract", "tests.support.slurm"]
 
 HOME = Path(tempfile.mkdtemp(prefix="prefect-training-tests-"))
 PORT = free_port()

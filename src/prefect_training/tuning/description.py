@@ -21,6 +21,12 @@ def _word(given: object) -> object:
     return _SPELLINGS.get(word := given.strip().lower(), word) if isinstance(given, str) else given
 
 
+def _listed(given: object) -> object:
+    """One word is a list of one, and labels may be written under names: `{data: coco, folds: 5}`."""
+    return [given] if isinstance(given, str) else list(given.values()) if isinstance(given, dict) else given
+
+
+Words = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
 Direction = Annotated[Literal["minimize", "maximize"], BeforeValidator(_word)]
 Strategy = Annotated[Literal["bayesian", "random", "grid", "hyperband"], BeforeValidator(_word)]
 
@@ -49,6 +55,21 @@ class Tuning(Work):
     seed: int | None = Field(
         None, ge=0, lt=2**31, title="Seed", description="Makes the suggestions repeatable."
     )
+    early_stopping: bool = Field(
+        False, title="Early stopping", description="Stop trials that fall behind the median of earlier ones."
+    )
+    min_steps: int | None = Field(
+        None, ge=1, title="Fewest steps", description="Hyperband lets each trial print this many values."
+    )
+    max_steps: int | None = Field(
+        None, ge=1, title="Most steps", description="For hyperband: how many values a whole trial prints."
+    )
+    warm_start: Words = Field(
+        (), max_length=5, title="Warm start", description="Finished SageMaker tuning jobs to learn from."
+    )
+    labels: Words = Field(
+        (), title="Labels", description="Words for the job's name, such as the data and the algorithm."
+    )
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
@@ -62,11 +83,22 @@ class Tuning(Work):
         floats = [name for name, values in self.space.items() if isinstance(values, Float)]
         if self.strategy == "grid" and floats:
             raise ValueError(f"space.{floats[0]} is a float range, which has no grid; list its values")
+        if self.strategy == "hyperband" and self.early_stopping:
+            raise ValueError("hyperband stops trials by itself; remove early_stopping")
+        if self.strategy != "hyperband" and (self.min_steps or self.max_steps):
+            raise ValueError("min_steps and max_steps are for the hyperband strategy; remove them")
+        if self.max_steps and self.max_steps <= (self.min_steps or 1):
+            raise ValueError(f"max_steps must be above min_steps ({self.min_steps or 1})")
         return self
 
     @property
     def program(self) -> Training:
         return self.training
+
+    @property
+    def title(self) -> str:
+        """What the search's name on the compute starts with."""
+        return "-".join(self.labels if self.labels and self.name == "tune" else (self.name, *self.labels))
 
     @property
     def metric_patterns(self) -> dict[str, str]:

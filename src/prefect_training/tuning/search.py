@@ -30,6 +30,16 @@ def _distribution(values: Range) -> BaseDistribution:
     return FloatDistribution(values.low, values.high, log=values.log)
 
 
+def _pruner(tuning: Tuning) -> optuna.pruners.BasePruner:
+    if tuning.strategy == "hyperband":
+        return optuna.pruners.HyperbandPruner(
+            min_resource=tuning.min_steps or 1, max_resource=tuning.max_steps or "auto"
+        )
+    if tuning.early_stopping:
+        return optuna.pruners.MedianPruner(n_startup_trials=1)
+    return optuna.pruners.NopPruner()
+
+
 class Search:
     """Trials must be begun in order, from 0."""
 
@@ -40,19 +50,18 @@ class Search:
         self._seed = identity if tuning.seed is None else tuning.seed
         self._trials: dict[int, optuna.Trial] = {}
         self._steps: dict[int, int] = {}
-        pruner = optuna.pruners.HyperbandPruner() if self.prunes else optuna.pruners.NopPruner()
         # Optuna announces each study; put back whatever level the user's own studies use.
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         # Hyperband draws a trial's bracket from the study's name.
         self._study = optuna.create_study(
-            study_name=str(self._seed), direction=tuning.direction, pruner=pruner
+            study_name=str(self._seed), direction=tuning.direction, pruner=_pruner(tuning)
         )
         optuna.logging.set_verbosity(verbosity)
 
     @property
     def prunes(self) -> bool:
-        return self._tuning.strategy == "hyperband"
+        return self._tuning.strategy == "hyperband" or self._tuning.early_stopping
 
     def suggest(self, number: int) -> dict[str, JsonValue]:
         if self._tuning.strategy == "grid":

@@ -43,7 +43,7 @@ class Study:
         self._backend = backend
         self._run = run
         self._identity = identify(tuning, run.scope, backend.place)
-        self._id = label(tuning.name, self._identity)
+        self._id = label(tuning.title, self._identity)
         self._supervisor = Supervisor(backend, run, narrate=False)
         self._ledger = Ledger(backend.files, self._id)
         self._search = Search(tuning, self._identity)

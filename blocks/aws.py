@@ -1,0 +1,87 @@
+"""The block for Amazon SageMaker."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from prefect.exceptions import MissingContextError
+from prefect.logging import get_logger, get_run_logger
+
+from prefect_training.blocks.compute import Compute
+from prefect_training.errors import InvalidInput
+from prefect_training.sagemaker.settings import Settings
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+
+    from boto3 import Session
+
+    from prefect_training.jobs.run import Run
+    from prefect_training.sagemaker.backend import SageMakerBackend
+    from prefect_training.tuning.description import Tuning
+    from prefect_training.tuning.result import TuningResult
+
+
+class SageMaker(Compute, Settings):
+    """Runs trainings as SageMaker training jobs, and searches as SageMaker tuning jobs.
+
+    Example:
+        ```python
+        from prefect_training.blocks import SageMaker
+
+        SageMaker(
+            role_arn="arn:aws:iam::123456789012:role/training",
+            output_uri="s3://my-bucket/training",
+        ).save("research")
+        ```
+    """
+
+    _block_type_name = "SageMaker"
+    _block_type_slug = "sagemaker"
+
+    def backend(self) -> SageMakerBackend:
+        from prefect_training.sagemaker.backend import SageMakerBackend
+
+        try:
+            log = get_run_logger()
+        except MissingContextError:
+            log = get_logger("prefect_training")
+        return SageMakerBackend(self, self._session(), log)
+
+    def plan_tuning(self, tuning: Tuning | Mapping[str, Any], run: Run) -> str:
+        from prefect_training.sagemaker.search import Search
+
+        return Search(tuning, self.backend(), run).plan()
+
+    def run_tuning(
+        self, tuning: Tuning | Mapping[str, Any], run: Run, on_progress: Callable[[TuningResult], None]
+    ) -> TuningResult:
+        from prefect_training.sagemaker.search import Search
+
+        return Search(tuning, self.backend(), run).drive(on_progress)
+
+    def find_tuning(self, name: str) -> TuningResult:
+        from prefect_training.sagemaker.results import find_job, read_history
+
+        return read_history(find_job(self.backend().aws, name)).result
+
+    def _session(self) -> Session:
+        from prefect_training.sagemaker.aws import new_session
+
+        if not self.credentials:
+            return new_session(self.profile)
+        try:
+            from prefect_aws import AwsCredentials
+
+            saved: Any = AwsCredentials.load(self.credentials, _sync=True)  # type: ignore[call-arg]
+        except ImportError:
+            raise InvalidInput(
+                "credentials: an AwsCredentials block needs prefect-aws. Run `pip install prefect-aws`."
+            ) from None
+        except ValueError:
+            raise InvalidInput(
+                f"credentials: there is no saved block aws-credentials/{self.credentials}. "
+                "See `prefect block ls`."
+            ) from None
+        session: Session = saved.get_boto3_session()
+        return session

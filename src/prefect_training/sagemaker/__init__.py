@@ -1,0 +1,1 @@
+"""Trainings and searches as SageMaker's own training and tuning jobs."""

@@ -1,0 +1,225 @@
+"""The back-end verbs for SageMaker. A `Training` is a training job, and a search is a tuning job."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import boto3
+
+from prefect_training.errors import InvalidInput
+from prefect_training.jobs.attempts import first_attempt
+from prefect_training.jobs.backend import Backend, Submission
+from prefect_training.jobs.fingerprint import Fingerprint
+from prefect_training.jobs.identity import digest
+from prefect_training.jobs.records import Attempt, Record
+from prefect_training.jobs.states import JobState, JobStatus
+from prefect_training.jobs.work import Work
+from prefect_training.sagemaker import logs, names
+from prefect_training.sagemaker.aws import Aws, Json
+from prefect_training.sagemaker.definition import Definition, define, hyperparameters, shared_fields
+from prefect_training.sagemaker.limits import checked, definitions
+from prefect_training.sagemaker.objects import objects_at, starting_with
+from prefect_training.sagemaker.results import History, TuningJob, read_history
+from prefect_training.sagemaker.s3 import S3Files
+from prefect_training.sagemaker.service import Jobs, training_jobs, tuning_jobs
+from prefect_training.sagemaker.settings import Settings
+from prefect_training.sagemaker.statuses import training_status, tuning_status
+from prefect_training.sagemaker.summary import as_json, summarise
+from prefect_training.sagemaker.tuning_request import (
+    TuningRequest,
+    s3_channels,
+    time_budget,
+    trial_budget,
+    tuning_request,
+)
+from prefect_training.training.description import Training
+from prefect_training.training.materials import Materials
+from prefect_training.tuning.description import Tuning
+
+_POLL_SECONDS = 10.0
+
+
+class _Order(NamedTuple):
+    request: Json
+    # What must be uploaded for it. A raw request has none.
+    definition: Definition | None
+
+
+class SageMakerBackend(Backend):
+    label = "SageMaker"
+    unpacks_in_job = True
+    files: S3Files
+
+    def __init__(
+        self, settings: Settings, session: boto3.Session, log: "logging.Logger | logging.LoggerAdapter[Any]"
+    ) -> None:
+        self.aws = Aws(settings, session)
+        self.files = S3Files(self.aws)
+        self.poll_interval = (
+            settings.poll_interval.total_seconds() if settings.poll_interval else _POLL_SECONDS
+        )
+        self._log = log
+        self._materials = Materials(self.files)
+        # What SageMaker last said of each job that is known to be ours.
+        self._replies: dict[str, Json] = {}
+        # A submit that waits for a quota comes back often, and only Create needs repeating.
+        self._ready: dict[str, Json] = {}
+
+    @property
+    def place(self) -> str:
+        return f"sagemaker:{self.aws.settings.account}:{self.aws.region}"
+
+    def check(self, work: Work) -> Fingerprint:
+        if not isinstance(work, Training | Tuning | TuningRequest):
+            raise InvalidInput(
+                f"{work.name} is a Job, and SageMaker runs no plain commands. "
+                "Describe it as a Training and call train, or use a LocalMachine or SlurmCluster block."
+            )
+        settings = self.aws.settings
+        self.aws.require_nearby("output_uri", self.files.root)
+        parts: dict[str, str] = {}
+        if not isinstance(work, TuningRequest):
+            parts |= self._materials.fingerprint(work.program).parts
+            parts["the block's image"] = settings.image or f"pytorch {settings.pytorch_version or 'newest'}"
+        request = self._order(work, first_attempt(self, work, digest(""), "", Fingerprint(parts))).request
+        return Fingerprint(self._raw_inputs(request) if isinstance(work, TuningRequest) else parts)
+
+    def plan(self, submission: Submission) -> str:
+        request, definition = self._order(submission.work, submission.attempt)
+        return f"{summarise(self.aws, request, definition)}\n\n{as_json(request)}"
+
+    def submit(self, submissions: Sequence[Submission], max_parallel: int | None = None) -> None:
+        for submission in submissions:
+            attempt, name = submission.attempt, names.job_name(submission.attempt)
+            if name not in self._ready:
+                request, definition = self._order(submission.work, attempt)
+                self._log.info(f"Starting on SageMaker:\n{summarise(self.aws, request, definition)}")
+                if definition:
+                    self._upload(definition)
+                self._ready[name] = request
+            if not self._cancelled(attempt):
+                self._jobs(attempt).create(self._ready[name])
+                # A cancel may have come between the look and Create, and found nothing to stop.
+                self._status(attempt)
+
+    def poll(self, attempts: Sequence[Attempt]) -> list[JobStatus | None]:
+        return [self._status(attempt) for attempt in attempts]
+
+    def cancel(self, attempts: Sequence[Attempt]) -> None:
+        """The mark comes first: whoever creates or polls the job after this will stop it too."""
+        Record.publish(self.files, {attempt.path("cancel.json"): Record() for attempt in attempts})
+        self.poll(attempts)
+
+    def read_log(self, attempt: Attempt, cursor: str | None) -> tuple[bytes, str | None]:
+        return (
+            (b"", None) if names.is_tuning(attempt) else logs.read(self.aws, names.job_name(attempt), cursor)
+        )
+
+    def log_tail(self, attempt: Attempt) -> bytes:
+        return b"" if names.is_tuning(attempt) else logs.tail(self.aws, names.job_name(attempt))
+
+    def log_location(self, attempt: Attempt) -> str:
+        return logs.location(self.aws, names.job_name(attempt) + "-*" * names.is_tuning(attempt))
+
+    def output_location(self, attempt: Attempt) -> str:
+        if names.is_tuning(attempt):
+            return attempt.folder
+        return f"{self.model_location(attempt).rpartition('/')[0]}/output.tar.gz"
+
+    def model_location(self, attempt: Attempt) -> str:
+        stated = (self.last_reply(attempt) or {}).get("ModelArtifacts", {}).get("S3ModelArtifacts")
+        return stated or f"{attempt.folder}/{names.job_name(attempt)}/output/model.tar.gz"
+
+    def last_reply(self, attempt: Attempt) -> Json | None:
+        return self._replies.get(names.job_name(attempt)) or self._describe(attempt)
+
+    def earlier_part(self, tuning: Tuning, attempt: Attempt) -> History | None:
+        """The trials that earlier attempts at this search finished with the same source and data."""
+        # SageMaker cannot run part of a grid.
+        if tuning.strategy == "grid" or attempt.number == 1:
+            return None
+        locations = [f"{attempt.folder}/{number}.attempt.json" for number in range(attempt.number - 1, 0, -1)]
+        now = self.check(tuning)
+        for earlier in filter(None, Attempt.read(self.files, locations)):
+            changes = now.changes_since(earlier.fingerprint, self.files)
+            if changes and not (changes.only_additions or tuning.training.retry.reuse_changed):
+                return None
+            if (reply := self._describe(earlier)) and "BestTrainingJob" in reply:
+                history = read_history(TuningJob(self.aws, reply))
+                return history if history.result.best else None
+        return None
+
+    def _jobs(self, attempt: Attempt) -> Jobs:
+        return tuning_jobs(self.aws) if names.is_tuning(attempt) else training_jobs(self.aws)
+
+    def _cancelled(self, attempt: Attempt) -> bool:
+        return self.files.read([attempt.path("cancel.json")]) != [None]
+
+    def _describe(self, attempt: Attempt) -> Json | None:
+        jobs, name = self._jobs(attempt), names.job_name(attempt)
+        if (reply := jobs.describe(name)) is None:
+            return None
+        if name not in self._replies and not _tags(attempt).items() <= jobs.tags(reply).items():
+            raise InvalidInput(
+                f"The {jobs.noun} {name} in {self.aws.region} is not this one: it was started by someone "
+                "else, or with other source or data under another output_uri. Use a new key."
+            )
+        self._replies[name] = reply
+        return reply
+
+    def _status(self, attempt: Attempt) -> JobStatus | None:
+        jobs, name = self._jobs(attempt), names.job_name(attempt)
+        reply, cancelled = self._describe(attempt), self._cancelled(attempt)
+        if reply is None:
+            return JobStatus(name, JobState.CANCELLED, "it had not started") if cancelled else None
+        if cancelled and jobs.status(reply) == "InProgress":
+            jobs.stop(name)
+        return (
+            tuning_status(reply, cancelled=cancelled) if names.is_tuning(attempt) else training_status(reply)
+        )
+
+    def _order(self, work: Work, attempt: Attempt) -> _Order:
+        aws, jobs, definition = self.aws, self._jobs(attempt), None
+        tags = aws.settings.tags | _tags(attempt)
+        if isinstance(work, TuningRequest):
+            request = work.completed(aws, attempt)
+        else:
+            assert isinstance(training := work.program, Training)
+            definition = define(aws, self.files, training, self._materials.source(training), attempt)
+            if isinstance(work, Tuning):
+                earlier = self.earlier_part(work, attempt)
+                request = tuning_request(aws, work, definition, attempt, earlier)
+                tags[names.BUDGET_TAG] = f"{trial_budget(work)} {time_budget(work) or 'inf'}"
+                tags |= {names.CONTINUES_TAG: earlier.jobs[-1].name} if earlier else {}
+            else:
+                request = {"HyperParameters": hyperparameters(aws, definition)}
+                request |= shared_fields(aws.settings, definition, training.metrics, attempt)
+        operation = f"Create{jobs.field}"
+        request = checked(aws, operation, request | {f"{jobs.field}Name": names.job_name(attempt)})
+        # A raw request's own tags win over the block's.
+        own = {tag["Key"]: tag["Value"] for tag in request.get("Tags", [])}
+        request["Tags"] = [
+            {"Key": key, "Value": value} for key, value in (tags | own | _tags(attempt)).items()
+        ]
+        return _Order(checked(aws, operation, request), definition)
+
+    def _raw_inputs(self, request: Json) -> dict[str, str]:
+        for definition in definitions(request):
+            self.aws.require_nearby("S3OutputPath", definition["OutputDataConfig"]["S3OutputPath"])
+        stamps = {}
+        for name, uri in s3_channels(request):
+            self.aws.require_nearby(f"data {name!r}", uri)
+            if not (objects := list(starting_with(self.aws, uri))):
+                raise InvalidInput(f"data {name!r}: there is nothing at {uri}. Correct the location.")
+            stamps[f"the data at {uri}"] = digest(objects)
+        return stamps
+
+    def _upload(self, definition: Definition) -> None:
+        if not objects_at(self.aws, definition.bundle_uri):
+            self.files.publish({definition.bundle_uri: definition.bundle.archive})
+        for location in definition.training.input_locations().values():
+            self.files.stage(location)
+
+
+def _tags(attempt: Attempt) -> dict[str, str]:
+    return {names.IDENTITY_TAG: attempt.identity, names.FINGERPRINT_TAG: attempt.fingerprint}

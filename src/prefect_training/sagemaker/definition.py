@@ -1,0 +1,146 @@
+"""What a `Training` becomes on SageMaker, whether it runs alone or as each trial of a search."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+from prefect_training.archive.sources import is_archive_name
+from prefect_training.errors import InvalidInput
+from prefect_training.jobs.identity import canonical
+from prefect_training.jobs.records import Attempt
+from prefect_training.jobs.resources import Resources
+from prefect_training.sagemaker import entry
+from prefect_training.sagemaker.aws import Aws, Json
+from prefect_training.sagemaker.images import choose_image
+from prefect_training.sagemaker.instances import Machine, choose_machine
+from prefect_training.sagemaker.names import is_tuning
+from prefect_training.sagemaker.s3 import Data, S3Files
+from prefect_training.sagemaker.settings import DEFAULT_TIME_LIMIT, Settings
+from prefect_training.training.bundle import Bundle, package_bundle
+from prefect_training.training.description import Training
+
+_BUNDLE_NAME = "sourcedir.tar.gz"
+
+
+def archives_in(data: Data) -> list[str]:
+    """What a job unpacks: an archive, or a folder's archives if it has no folders of its own. Numbered
+    tars are shards, which loaders read as they are."""
+    names = [name for name in data.sizes if is_archive_name(name)]
+    tars = [re.sub(r"\d+", "", name) for name in names if ".tar" in name.lower()]
+    return [] if len(set(tars)) < len(tars) or any("/" in name for name in data.sizes) else sorted(names)
+
+
+def disk_gb(data: Data) -> float:
+    """An archive counts twice, as it stays beside what is unpacked from it."""
+    return (sum(data.sizes.values()) + sum(data.sizes[name] for name in archives_in(data))) / 1e9
+
+
+@dataclass(frozen=True)
+class Definition:
+    training: Training
+    resources: Resources
+    data: Mapping[str, Data]
+    machine: Machine
+    image: str
+    bundle: Bundle
+    bundle_uri: str
+
+    @property
+    def time_limit(self) -> timedelta:
+        return self.resources.time_limit or DEFAULT_TIME_LIMIT
+
+
+def define(aws: Aws, files: S3Files, training: Training, source: Bundle, attempt: Attempt) -> Definition:
+    data = {name: files.data_at(location) for name, location in training.input_locations().items()}
+    for name, found in data.items():
+        aws.require_nearby(f"data {name!r}", found.uri)
+    resources = training.resources_after(attempt.retried)
+    machine = choose_machine(aws.settings, resources, sum(map(disk_gb, data.values())))
+    instructions = {
+        "entry": training.entry()[0],
+        "processes": resources.ranks_per_node,
+        "trial": is_tuning(attempt),
+        "channels": {name: {"file": at.file, "archives": archives_in(at)} for name, at in data.items()},
+    }
+    shim = {entry.PROGRAM: Path(entry.__file__).read_bytes(), entry.INSTRUCTIONS: canonical(instructions)}
+    bundle = source | package_bundle() | Bundle(shim)
+    image = choose_image(aws.settings, aws.region, machine.instance_type)
+    uri = f"{files.root}/sources/{bundle.id}/{_BUNDLE_NAME}"
+    return Definition(training, resources, data, machine, image, bundle, uri)
+
+
+def hyperparameters(aws: Aws, definition: Definition) -> dict[str, str]:
+    """The toolkit reads each value as JSON, so a string that looks like a number must be quoted."""
+    as_channel = f"/opt/ml/input/data/{entry.CODE_CHANNEL}/{_BUNDLE_NAME}"
+    ours = {
+        "sagemaker_program": entry.PROGRAM,
+        "sagemaker_submit_directory": as_channel if aws.settings.network_isolation else definition.bundle_uri,
+        "sagemaker_region": aws.region,
+    }
+    if taken := sorted(ours.keys() & definition.training.hyperparameters.keys()):
+        raise InvalidInput(f"hyperparameters: {taken[0]} is set for you, from script and source. Remove it.")
+    return {name: json.dumps(value) for name, value in (definition.training.hyperparameters | ours).items()}
+
+
+def shared_fields(
+    settings: Settings, definition: Definition, metrics: Mapping[str, str], attempt: Attempt
+) -> Json:
+    """The fields that CreateTrainingJob and a tuning job's definition have in common."""
+    channels = {name: data.uri for name, data in definition.data.items()}
+    if settings.network_isolation:
+        channels[entry.CODE_CHANNEL] = definition.bundle_uri
+    max_wait = settings.max_wait or 2 * definition.time_limit
+    # Only an interrupted trial is ever continued, while a training may also be after its time limit.
+    keeps_checkpoints = settings.spot or not is_tuning(attempt)
+    return given(
+        AlgorithmSpecification=given(
+            TrainingImage=definition.image,
+            TrainingInputMode="File",
+            # SageMaker's expressions are Java's, in which a group's name is written otherwise.
+            MetricDefinitions=[
+                {"Name": name, "Regex": re.sub(r"\(\?P<\w+>", "(", regex)} for name, regex in metrics.items()
+            ],
+        ),
+        InputDataConfig=[_channel(name, uri) for name, uri in channels.items()],
+        ResourceConfig=given(
+            InstanceType=definition.machine.instance_type,
+            InstanceCount=definition.resources.node_count,
+            VolumeSizeInGB=definition.machine.volume_gb,
+            VolumeKmsKeyId=settings.volume_kms_key_id,
+        ),
+        StoppingCondition=given(
+            MaxRuntimeInSeconds=seconds(definition.time_limit),
+            MaxWaitTimeInSeconds=settings.spot and seconds(max_wait),
+        ),
+        EnableManagedSpotTraining=settings.spot,
+        CheckpointConfig=keeps_checkpoints and {"S3Uri": attempt.checkpoints},
+        Environment=definition.training.env,
+        **block_fields(settings, attempt),
+    )
+
+
+def block_fields(settings: Settings, attempt: Attempt) -> Json:
+    """Who a job runs as, where, and where its output goes. A raw request gets these too, unless it has them."""
+    return given(
+        RoleArn=settings.role_arn,
+        OutputDataConfig=given(S3OutputPath=attempt.folder, KmsKeyId=settings.kms_key_id),
+        VpcConfig=given(Subnets=settings.subnets, SecurityGroupIds=settings.security_group_ids),
+        EnableNetworkIsolation=settings.network_isolation,
+    )
+
+
+def given(**fields: object) -> Json:
+    """Without what is unset, off or empty. Zero is a value."""
+    return {name: value for name, value in fields.items() if value or type(value) is int}
+
+
+def seconds(duration: timedelta) -> int:
+    return max(1, round(duration.total_seconds()))
+
+
+def _channel(name: str, uri: str) -> Json:
+    source = {"S3DataType": "S3Prefix", "S3Uri": uri, "S3DataDistributionType": "FullyReplicated"}
+    return {"ChannelName": name, "DataSource": {"S3DataSource": source}}

@@ -1,0 +1,193 @@
+"""Drives a search as tuning jobs: one, and another for the rest when it is resumed or its budget grows."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from prefect_training.errors import InvalidInput
+from prefect_training.jobs.attempts import Attempts
+from prefect_training.jobs.run import Run
+from prefect_training.jobs.secrets import redact
+from prefect_training.jobs.states import JobState
+from prefect_training.jobs.supervisor import Supervisor
+from prefect_training.jobs.tracked import Tracked
+from prefect_training.sagemaker import logs
+from prefect_training.sagemaker.aws import Json
+from prefect_training.sagemaker.backend import SageMakerBackend
+from prefect_training.sagemaker.names import BUDGET_TAG, CONTINUES_TAG
+from prefect_training.sagemaker.results import History, TuningJob, find_job, read_history
+from prefect_training.sagemaker.statuses import trial_counts
+from prefect_training.sagemaker.tuning_request import (
+    SHORTEST_SEARCH_SECONDS,
+    TuningRequest,
+    time_budget,
+    trial_budget,
+)
+from prefect_training.tuning.description import Tuning
+from prefect_training.tuning.result import Trial, TuningFailed, TuningResult
+
+_QUOTED_FAILURES = 3
+_QUOTED_LINES = 20
+
+
+class _Watch:
+    """Learns of a running job's trials at no more than one page a cycle, however many there are."""
+
+    def __init__(self, job: TuningJob) -> None:
+        self.name = job.name
+        earlier = job.tags.get(CONTINUES_TAG)
+        self._earlier = read_history(find_job(job.aws, earlier)).result.trials if earlier else []
+        self._ended: dict[str, Trial] = {}
+        self._token: str | None = None
+
+    def news(self, job: TuningJob) -> TuningResult | None:
+        counts = trial_counts(job.reply)
+        if len(self._ended) >= sum(counts.values()) - counts["running"]:
+            self._token = None
+            return None
+        page = job.page(self._token)
+        self._token = page.get("NextToken")
+        best = [job.reply["BestTrainingJob"]] if "BestTrainingJob" in job.reply else []
+        for summary in (*reversed(page["TrainingJobSummaries"]), *best):
+            self._note(job, summary)
+        return job.result([*self._earlier, *sorted(self._ended.values(), key=lambda trial: trial.number)], {})
+
+    def _note(self, job: TuningJob, summary: Json) -> None:
+        if summary["TrainingJobName"] not in self._ended:
+            number = len(self._earlier) + (job.ordinal(summary) or len(self._ended) + 1) - 1
+            if (trial := job.trial(number, summary, {})).state != "running":
+                self._ended[trial.job_id] = trial
+
+
+class Search:
+    def __init__(self, tuning: Tuning | Mapping[str, Any], backend: SageMakerBackend, run: Run) -> None:
+        self._work = (
+            tuning.model_copy(update={"name": tuning.title})
+            if isinstance(tuning, Tuning)
+            else TuningRequest.of(tuning)
+        )
+        self._backend = backend
+        self._run = run
+        self._supervisor = Supervisor(backend, run)
+        self._watch: _Watch | None = None
+
+    def plan(self) -> str:
+        return self._supervisor.plan(self._work)
+
+    def drive(self, on_progress: Callable[[TuningResult], None]) -> TuningResult:
+        supervisor = self._supervisor
+        with supervisor.guard():
+            (job,) = supervisor.attach([self._work])
+            while True:
+                supervisor.repeat(lambda: self._step(job, on_progress))
+                history = self._history(job)
+                result = self._presented(history.result)
+                on_progress(result)
+                if not self._has_budget_left(job, history):
+                    break
+                self._run.log.info(
+                    f"{result.id} ran with a smaller budget. Another tuning job does the rest."
+                )
+                Attempts(self._backend, self._run).advance({job: ()})
+                job.result = None
+        if fault := self._fault(job, history):
+            supervisor.write_off([job], "failed" if _state(job) is not JobState.COMPLETED else "rejected")
+            raise TuningFailed(redact(fault, self._work.program.env), result)
+        return result
+
+    def _step(self, job: Tracked, on_progress: Callable[[TuningResult], None]) -> bool:
+        if self._supervisor.refresh():
+            return True
+        if job.status and (reply := self._backend.last_reply(job.attempt)):
+            current = TuningJob(self._backend.aws, reply)
+            if not self._watch or self._watch.name != current.name:
+                self._watch = _Watch(current)
+            if news := self._watch.news(current):
+                on_progress(self._presented(news))
+        return False
+
+    def _history(self, job: Tracked) -> History:
+        if (reply := self._backend.last_reply(job.attempt)) is None:
+            assert job.result
+            self._supervisor.write_off([job], "failed")
+            raise TuningFailed(
+                f"The tuning job {job.result.job_id} was cancelled before it started. Run it again.",
+                self._nothing(job.result.job_id),
+            )
+        return read_history(TuningJob(self._backend.aws, reply))
+
+    def _nothing(self, name: str) -> TuningResult:
+        fields: Json = {"objective": "objective", "direction": "maximize", "strategy": "", "space": {}}
+        if isinstance(self._work, Tuning):
+            fields = {field: getattr(self._work, field) for field in fields}
+        return TuningResult(name=self._work.name, id=name, trials=[], **fields)
+
+    def _presented(self, result: TuningResult) -> TuningResult:
+        """With the user's own name and ranges, and without the job's secrets."""
+        env = self._work.program.env
+        trials = [
+            t.model_copy(update={"error": redact(t.error, env)}) if t.error else t for t in result.trials
+        ]
+        space = self._work.space if isinstance(self._work, Tuning) else result.space
+        return result.model_copy(update={"name": self._work.name, "space": space, "trials": trials})
+
+    def _has_budget_left(self, job: Tracked, history: History) -> bool:
+        """Whether the job completed under a smaller budget than today's, and today's is not used up."""
+        tuning, last = self._work, history.jobs[-1]
+        if not (isinstance(tuning, Tuning) and _state(job) is JobState.COMPLETED and history.result.best):
+            return False
+        trials, seconds = trial_budget(tuning), time_budget(tuning) or float("inf")
+        trials_then, seconds_then = map(float, last.tags[BUDGET_TAG].split())
+        if (
+            (trials <= trials_then and seconds <= seconds_then)
+            or history.trials_spent >= trials
+            or seconds - history.seconds_spent < SHORTEST_SEARCH_SECONDS
+        ):
+            return False
+        if tuning.strategy == "grid":
+            raise InvalidInput(
+                f"{last.name} ran part of this grid, and SageMaker cannot run only the rest. "
+                "Use a new key to run it whole, or the earlier max_time to keep that result."
+            )
+        if job.fingerprint and (
+            changes := job.fingerprint.changes_since(job.attempt.fingerprint, self._backend.files)
+        ):
+            changes.refuse_or_warn(f"The first part of the search, {last.name},", tuning, self._run)
+        return True
+
+    def _fault(self, job: Tracked, history: History) -> str:
+        """Why the search has no result, if it has none."""
+        last, result = history.jobs[-1], history.result
+        title = f"The tuning job {last.name} in {last.aws.region}"
+        failed = [trial for trial in result.trials if trial.error]
+        reason = job.status.reason.rstrip(".") if job.status else ""
+        if _state(job) is JobState.CANCELLED:
+            return (
+                f"{title} was stopped after {history.trials_spent} finished trials{reason and f': {reason}'}. "
+                "Run it again to go on."
+            )
+        if _state(job) is JobState.COMPLETED and result.best:
+            return ""
+        if failed and all(trial.error.endswith(last.no_metric) for trial in failed) and not result.best:
+            cause = (
+                f"{title} has no best trial, as no trial printed {last.no_metric}\n"
+                "Have the script print it, or correct the expression in metrics, and run it again."
+            )
+        elif failed and len(failed) == len(result.trials):
+            cause = f"{title} failed: all {len(failed)} of its trials did. Fix the cause and run it again."
+        elif _state(job) is JobState.FAILED:
+            cause = f"{title} failed: {reason or 'no reason was given'}. Fix the cause and run it again."
+        else:
+            cause = (
+                f"{title} has no best trial, as none ran to its end and printed {last.no_metric}\n"
+                "Raise max_time or correct the expression in metrics, and run it again."
+            )
+        return "\n\n".join([cause, *map(self._with_log, failed[:_QUOTED_FAILURES])])
+
+    def _with_log(self, trial: Trial) -> str:
+        lines = logs.tail(self._backend.aws, trial.job_id).decode().splitlines()[-_QUOTED_LINES:]
+        return "\n".join([trial.error, *([f"Last lines of {trial.log}:", *lines] if lines else [])])
+
+
+def _state(job: Tracked) -> JobState:
+    assert job.result
+    return job.result.state

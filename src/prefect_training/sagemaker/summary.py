@@ -1,0 +1,151 @@
+"""Every choice in a request, in words, with the most that it can cost."""
+
+import json
+
+from prefect_training.archive.progress import readable
+from prefect_training.jobs.secrets import is_secret
+from prefect_training.jobs.units import format_seconds
+from prefect_training.sagemaker.aws import Aws, Json
+from prefect_training.sagemaker.definition import Definition, archives_in
+from prefect_training.sagemaker.instances import KNOWN
+from prefect_training.sagemaker.limits import definitions, ranges_of
+from prefect_training.sagemaker.names import CONTINUES_TAG
+from prefect_training.sagemaker.settings import DEFAULT_TIME_LIMIT
+
+_USUAL_QUOTAS = {
+    "MaxParallelTrainingJobs": (10, "parallel trials"),
+    "MaxNumberOfTrainingJobs": (750, "trials"),
+}
+
+
+def summarise(aws: Aws, request: Json, definition: Definition | None) -> str:
+    """Read from the request itself, so that it tells what will really be sent."""
+    job = (definitions(request) or [request])[0]
+    name = request.get("HyperParameterTuningJobName") or request["TrainingJobName"]
+    resources, stopping, algorithm = _resources(job), job["StoppingCondition"], job["AlgorithmSpecification"]
+    instance_type, wait = resources.get("InstanceType", "several types"), stopping.get("MaxWaitTimeInSeconds")
+    vpc, keys = (
+        job.get("VpcConfig", {}),
+        [job["OutputDataConfig"].get("KmsKeyId"), resources.get("VolumeKmsKeyId")],
+    )
+    tags = {tag["Key"]: tag["Value"] for tag in request["Tags"]}
+    facts = [
+        ("Job", f"{name} in {aws.region}, as {job['RoleArn']}"),
+        ("Image", algorithm.get("TrainingImage") or algorithm.get("AlgorithmName")),
+        ("Instances", f"{resources.get('InstanceCount', 1)} x {KNOWN.get(instance_type, instance_type)}"),
+        ("Recommended", definition and definition.machine.recommended),
+        ("Volume", resources.get("VolumeSizeInGB") and f"{resources['VolumeSizeInGB']:,} GB"),
+        *(("Channel", words) for words in _channels(job, definition)),
+        ("Output", job["OutputDataConfig"]["S3OutputPath"]),
+        ("Time limit", f"{format_seconds(_time_limit(job))} for each training job"),
+        ("Spot", f"yes, for at most {format_seconds(wait)} with the waiting" if wait else "no"),
+        ("VPC", ", ".join([*vpc.get("Subnets", []), *vpc.get("SecurityGroupIds", [])])),
+        ("Network", job.get("EnableNetworkIsolation") and "isolated"),
+        ("KMS keys", ", ".join(filter(None, keys))),
+        ("Variables", ", ".join(job.get("Environment", {}))),
+        ("Tags", ", ".join(f"{k}={v}" for k, v in tags.items() if not k.startswith("prefect-training:"))),
+        *_search(request),
+        ("Continues", tags.get(CONTINUES_TAG)),
+        ("Worst case", _worst_case(aws, request)),
+        *(("Warning", words) for words in _warnings(request, instance_type, definition)),
+    ]
+    return "\n".join(f"  {title:<13}{words}" for title, words in facts if words)
+
+
+def as_json(request: Json) -> str:
+    def masked(value: object) -> object:
+        if isinstance(value, dict):
+            variables = {name: "***" for name in value.get("Environment", {}) if is_secret(name)}
+            value = value | ({"Environment": value["Environment"] | variables} if variables else {})
+            return {name: masked(item) for name, item in value.items()}
+        return list(map(masked, value)) if isinstance(value, list) else value
+
+    return json.dumps(masked(request), indent=2)
+
+
+def _resources(job: Json) -> Json:
+    resources = job.get("ResourceConfig") or job.get("HyperParameterTuningResourceConfig") or {}
+    return dict(resources.get("InstanceConfigs", [resources])[0])
+
+
+def _time_limit(job: Json) -> float:
+    return float(job["StoppingCondition"].get("MaxRuntimeInSeconds", DEFAULT_TIME_LIMIT.total_seconds()))
+
+
+def _channels(job: Json, definition: Definition | None) -> list[str]:
+    if definition:
+        return [
+            f"{name}: {data.uri} ({readable(sum(data.sizes.values()))}"
+            + (", unpacked on each node)" if archives_in(data) else ")")
+            for name, data in definition.data.items()
+        ]
+    return [
+        f"{channel['ChannelName']}: {channel['DataSource'].get('S3DataSource', {}).get('S3Uri', 'not in S3')}"
+        for channel in job.get("InputDataConfig", [])
+    ]
+
+
+def _trials(request: Json) -> int:
+    if "HyperParameterTuningJobConfig" not in request:
+        return 1
+    grid = 1
+    for entry in ranges_of(request, definitions(request)[0]).get("CategoricalParameterRanges", []):
+        grid *= len(entry["Values"])
+    return int(
+        request["HyperParameterTuningJobConfig"]["ResourceLimits"].get("MaxNumberOfTrainingJobs", grid)
+    )
+
+
+def _search(request: Json) -> list[tuple[str, str]]:
+    if not (config := request.get("HyperParameterTuningJobConfig")):
+        return []
+    limits, warm = config["ResourceLimits"], request.get("WarmStartConfig")
+    words = [
+        config["Strategy"],
+        f"{_trials(request)} trials",
+        f"{limits['MaxParallelTrainingJobs']} at a time",
+    ]
+    if "MaxRuntimeInSeconds" in limits:
+        words.append(f"for at most {format_seconds(limits['MaxRuntimeInSeconds'])}")
+    if config.get("TrainingJobEarlyStoppingType") == "Auto":
+        words.append("with early stopping")
+    if not warm:
+        return [("Search", ", ".join(words))]
+    parents = ", ".join(
+        parent["HyperParameterTuningJobName"] for parent in warm["ParentHyperParameterTuningJobs"]
+    )
+    return [("Search", ", ".join(words)), ("Warm start", f"{parents} ({warm['WarmStartType']})")]
+
+
+def _worst_case(aws: Aws, request: Json) -> str:
+    jobs = definitions(request) or [request]
+    seconds = _trials(request) * max(map(_time_limit, jobs))
+    limits = request.get("HyperParameterTuningJobConfig", {}).get("ResourceLimits", {})
+    if "MaxRuntimeInSeconds" in limits:
+        seconds = min(seconds, limits["MaxRuntimeInSeconds"] * limits["MaxParallelTrainingJobs"])
+    hours = seconds * max(_resources(job).get("InstanceCount", 1) for job in jobs) / 3600
+    price = aws.settings.hourly_price
+    priced = price is not None and aws.settings.instance_type in (
+        None,
+        _resources(jobs[0]).get("InstanceType"),
+    )
+    return f"{hours:,.1f} instance-hours" + (f", costing {hours * (price or 0):,.2f}" if priced else "")
+
+
+def _warnings(request: Json, instance_type: str, definition: Definition | None) -> list[str]:
+    limits = request.get("HyperParameterTuningJobConfig", {}).get("ResourceLimits", {})
+    warnings = [
+        f"{limits[field]} {what} are more than AWS's default quota of {quota}."
+        for field, (quota, what) in _USUAL_QUOTAS.items()
+        if limits.get(field, 0) > quota
+    ]
+    if instance_type.startswith("ml.p3"):
+        warnings.append("AWS is retiring ml.p3. Consider ml.g5, ml.g6 or ml.g6e, or ml.p4d or ml.p5.")
+    if definition and not (instance := KNOWN.get(instance_type)):
+        warnings.append(f"The size of {instance_type} is not known here, so it was not checked.")
+    elif definition and instance and instance.gpus > definition.resources.ranks_per_node:
+        warnings.append(
+            f"{instance_type} has {instance.gpus} GPUs for {definition.resources.ranks_per_node} of your "
+            "processes. Set resources.gpus to start one on each."
+        )
+    return warnings

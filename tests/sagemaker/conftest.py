@@ -1,0 +1,54 @@
+import json
+
+import pytest
+
+from prefect_training import Training, Tuning
+from prefect_training.jobs.run import Run
+from tests.support.aws.instances import Outcome
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Makes a training of the given lines of Python."""
+
+    def training(*lines, **fields):
+        (tmp_path / "code").mkdir(exist_ok=True)
+        (tmp_path / "code/fit.py").write_text("\n".join(["import json, os, sys", *lines, ""]))
+        return Training(script=tmp_path / "code/fit.py", **fields)
+
+    return training
+
+
+@pytest.fixture
+def search(script):
+    """Makes a search for the x with the highest score."""
+    training = script(metrics={"score": r"score=(\S+)"})
+
+    def tuning(training_fields=(), **fields):
+        usual = {
+            "training": Training(**dict(training) | dict(training_fields)),
+            "space": {"x": {"low": 0.0, "high": 1.0}},
+            "objective": "score",
+            "direction": "maximize",
+            "max_trials": 3,
+        }
+        return Tuning(**usual | fields)
+
+    return tuning
+
+
+@pytest.fixture
+def scripted(aws):
+    """Jobs end at once, with x as their score, and no toolkit runs."""
+    aws.sagemaker.play = lambda job: Outcome({"score": json.loads(job["HyperParameters"].get("x", "1"))})
+    return aws
+
+
+@pytest.fixture
+def tune(aws):
+    """A new execution of a search, as `tune` would run it."""
+
+    def run(tuning, on_progress=lambda result: None, key="key", **block):
+        return aws.block(**block).run_tuning(tuning, Run(key), on_progress)
+
+    return run

@@ -1,0 +1,273 @@
+"""A stateful SageMaker. Its methods in CamelCase are the API's operations, called with `lock` held."""
+
+import itertools
+import math
+import random
+import threading
+import time
+from collections import Counter
+
+from tests.support.aws import instances
+from tests.support.aws.instances import Outcome
+from tests.support.aws.rules import ACCOUNT, REGION, ServiceError, only, parts, require
+
+ARN = f"arn:aws:sagemaker:{REGION}:{ACCOUNT}"
+ENDED = ("Completed", "Failed", "Stopped")
+_OBJECTIVE = "FinalHyperParameterTuningJobObjectiveMetric"
+
+
+class StandIn:
+    def __init__(self, cloud, folder):
+        self.lock = threading.RLock()
+        # Records by name: the request as it came, with the fields that Describe adds.
+        self.training_jobs, self.tuning_jobs = {}, {}
+        # Runs a job's bundle with AWS's toolkit. Replace it to script outcomes; None keeps a job running.
+        self.play = lambda job: instances.run(cloud, job, folder / job["TrainingJobName"])
+        # How many instances the account may use at once.
+        self.quota = math.inf
+        # Seconds that pass for each finished trial, as a tuning job's time budget counts them.
+        self.seconds_a_trial = 0
+        self._threads, self._crashes = [], []
+
+    def close(self):
+        with self.lock:
+            for job in self.tuning_jobs.values():
+                self._stop(job, "HyperParameterTuningJobStatus")
+            for job in self.training_jobs.values():
+                self._stop(job, "TrainingJobStatus")
+        while self._threads:
+            self._threads.pop().join()
+        crashes, self._crashes = self._crashes, []
+        assert not crashes
+
+    def trials(self, name):
+        return [job for job in list(self.training_jobs.values()) if job.get("TuningJobName") == name]
+
+    def CreateTrainingJob(self, request):
+        self._admit(request["TrainingJobName"], self.training_jobs, request["ResourceConfig"], 1)
+        return self._start_training(request)
+
+    def DescribeTrainingJob(self, request):
+        if request["TrainingJobName"] not in self.training_jobs:
+            raise ServiceError("ValidationException", "Requested resource not found.")
+        return self.training_jobs[request["TrainingJobName"]]
+
+    def StopTrainingJob(self, request):
+        require(self._stop(self.DescribeTrainingJob(request), "TrainingJobStatus"), "The job has ended.")
+
+    def CreateHyperParameterTuningJob(self, request):
+        name, limits = request["HyperParameterTuningJobName"], _limits(request)
+        self._admit(
+            name, self.tuning_jobs, parts(request)[0]["ResourceConfig"], limits["MaxParallelTrainingJobs"]
+        )
+        for parent in map(self._tuning_job, _parents(request)):
+            require(parent["HyperParameterTuningJobStatus"] in ENDED, "A parent has not finished.")
+            require(parts(parent)[2] == parts(request)[2], "A parent has another objective.")
+        job = self.tuning_jobs[name] = {
+            **request,
+            "HyperParameterTuningJobArn": f"{ARN}:hyper-parameter-tuning-job/{name.lower()}",
+            "HyperParameterTuningJobStatus": "InProgress",
+            "CreationTime": time.time(),
+        }
+        self._spawn(self._tune, job)
+        return job
+
+    def DescribeHyperParameterTuningJob(self, request):
+        job = self._tuning_job(request)
+        trials = self.trials(job["HyperParameterTuningJobName"])
+        words = {"Failed": "NonRetryableError", "Stopping": "InProgress"}
+        reply = {
+            **job,
+            "TrainingJobStatusCounters": Counter(words.get(s := t["TrainingJobStatus"], s) for t in trials),
+            "ObjectiveStatusCounters": {"Succeeded": sum(_OBJECTIVE in trial for trial in trials)},
+            "ConsumedResources": {"RuntimeInSeconds": self._runtime(trials)},
+        }
+        candidates = {"BestTrainingJob": trials}
+        if job.get("WarmStartConfig", {}).get("WarmStartType") == "IdenticalDataAndAlgorithm":
+            inherited = [
+                t for parent in _parents(job) for t in self.trials(parent["HyperParameterTuningJobName"])
+            ]
+            candidates["OverallBestTrainingJob"] = inherited + trials
+        better = max if parts(job)[2]["Type"] == "Maximize" else min
+        for name, among in candidates.items():
+            if scored := [trial for trial in among if _OBJECTIVE in trial]:
+                reply[name] = _summary(better(scored, key=lambda trial: trial[_OBJECTIVE]["Value"]))
+        return reply
+
+    def StopHyperParameterTuningJob(self, request):
+        require(self._stop(self._tuning_job(request), "HyperParameterTuningJobStatus"), "The job has ended.")
+
+    def ListTrainingJobsForHyperParameterTuningJob(self, request):
+        trials = self.trials(self._tuning_job(request)["HyperParameterTuningJobName"])
+        if request.get("SortBy") == "FinalObjectiveMetricValue":
+            trials = sorted((t for t in trials if _OBJECTIVE in t), key=lambda t: t[_OBJECTIVE]["Value"])
+        order = -1 if request.get("SortOrder") == "Descending" else 1
+        return _page(request, "TrainingJobSummaries", trials[::order], _summary)
+
+    def Search(self, request):
+        (wanted,) = request["SearchExpression"]["Filters"]
+        jobs = [job for job in self.training_jobs.values() if job.get(wanted["Name"]) == wanted["Value"]]
+        # The real index lags behind.
+        return _page(request, "Results", jobs[:-1], lambda job: {"TrainingJob": only("TrainingJob", job)})
+
+    def ListTags(self, request):
+        jobs = self.training_jobs if ":training-job/" in request["ResourceArn"] else self.tuning_jobs
+        (job,) = (job for name, job in jobs.items() if request["ResourceArn"].endswith(f"/{name.lower()}"))
+        return {"Tags": job.get("Tags", [])}
+
+    def _tuning_job(self, request):
+        if (name := request["HyperParameterTuningJobName"]) not in self.tuning_jobs:
+            raise ServiceError("ResourceNotFound", f"Amazon SageMaker can't find a tuning job called {name}.")
+        return self.tuning_jobs[name]
+
+    def _admit(self, name, jobs, resources, parallel):
+        live = [job for job in self.training_jobs.values() if job["TrainingJobStatus"] not in ENDED]
+        used, delta = (
+            sum(job["ResourceConfig"]["InstanceCount"] for job in live),
+            resources["InstanceCount"] * parallel,
+        )
+        if used + delta > self.quota:
+            raise ServiceError(
+                "ResourceLimitExceeded",
+                f"The account-level service limit '{resources['InstanceType']} for training job usage' is "
+                f"{self.quota} Instances, with current utilization of {used} Instances and a request delta of "
+                f"{delta} Instances. Please use AWS Service Quotas to request an increase for this quota.",
+            )
+        if name.lower() in map(str.lower, jobs):
+            raise ServiceError("ResourceInUse", f"A job named {name} already exists.")
+
+    def _stop(self, job, status):
+        if job[status] == "InProgress":
+            job[status] = "Stopping"
+        return job[status] == "Stopping"
+
+    def _spawn(self, work, job):
+        def guarded():
+            try:
+                work(job)
+            except Exception as error:
+                self._crashes.append(error)
+                job["TrainingJobStatus" if "TrainingJobName" in job else "HyperParameterTuningJobStatus"] = (
+                    "Failed"
+                )
+                raise
+
+        thread = threading.Thread(target=guarded, daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def _start_training(self, request):
+        name, output = request["TrainingJobName"], request["OutputDataConfig"]
+        model = "model" if output.get("CompressionType") == "NONE" else "model.tar.gz"
+        job = self.training_jobs[name] = {
+            **request,
+            "TrainingJobArn": f"{ARN}:training-job/{name.lower()}",
+            "TrainingJobStatus": "InProgress",
+            "SecondaryStatus": "Training",
+            "CreationTime": time.time(),
+            "TrainingStartTime": time.time(),
+            "ModelArtifacts": {
+                "S3ModelArtifacts": f"{output['S3OutputPath'].rstrip('/')}/{name}/output/{model}"
+            },
+        }
+        self._spawn(self._train, job)
+        return job
+
+    def _train(self, job):
+        while (outcome := self.play(job)) is None and job["TrainingJobStatus"] != "Stopping":
+            time.sleep(0.02)
+        outcome = outcome or Outcome(status="Stopped")
+        seconds = 10 * math.ceil((time.time() - job["TrainingStartTime"]) / 10)
+        with self.lock:
+            job.update(
+                TrainingJobStatus=outcome.status,
+                SecondaryStatus=outcome.status,
+                TrainingEndTime=time.time(),
+                TrainingTimeInSeconds=seconds,
+                BillableTimeInSeconds=seconds * 3 // 10 if job.get("EnableManagedSpotTraining") else seconds,
+                FinalMetricDataList=[{"MetricName": k, "Value": v} for k, v in outcome.metrics.items()],
+            )
+            job.update(outcome.fields)
+            objective = job.get("HyperParameters", {}).get("_tuning_objective_metric")
+            if objective in outcome.metrics and outcome.status != "Failed":
+                job[_OBJECTIVE] = {"MetricName": objective, "Value": outcome.metrics[objective]}
+
+    def _runtime(self, trials):
+        return self.seconds_a_trial * sum(trial["TrainingJobStatus"] in ENDED for trial in trials)
+
+    def _tune(self, job):
+        name, limits, trials = job["HyperParameterTuningJobName"], _limits(job), []
+        waiting = list(itertools.islice(_suggestions(job), limits.get("MaxNumberOfTrainingJobs")))
+        while True:
+            with self.lock:
+                live = [trial for trial in trials if trial["TrainingJobStatus"] not in ENDED]
+                if self._runtime(trials) >= limits.get("MaxRuntimeInSeconds", math.inf):
+                    self._stop(job, "HyperParameterTuningJobStatus")
+                if stopping := job["HyperParameterTuningJobStatus"] == "Stopping":
+                    waiting = []
+                    for trial in live:
+                        self._stop(trial, "TrainingJobStatus")
+                if not live and not waiting:
+                    failed = not stopping and all(trial["TrainingJobStatus"] == "Failed" for trial in trials)
+                    status = "Stopped" if stopping else "Failed" if failed else "Completed"
+                    job.update(HyperParameterTuningJobStatus=status, HyperParameterTuningEndTime=time.time())
+                    job.update({"FailureReason": "All training jobs failed."} if failed else {})
+                    return
+                for _ in range(min(len(waiting), limits["MaxParallelTrainingJobs"] - len(live))):
+                    trial_name = (
+                        f"{name}-{len(trials) + 1:03}-{random.Random(len(trials)).getrandbits(32):08x}"
+                    )
+                    trials.append(self._start_training(_trial(job, trial_name, waiting.pop(0))))
+            time.sleep(0.01)
+
+
+def _limits(job):
+    return job["HyperParameterTuningJobConfig"]["ResourceLimits"]
+
+
+def _parents(job):
+    return job.get("WarmStartConfig", {}).get("ParentHyperParameterTuningJobs", [])
+
+
+def _summary(trial):
+    return only("HyperParameterTrainingJobSummary", trial)
+
+
+def _page(request, name, items, form):
+    start = int(request.get("NextToken", 0))
+    end = start + request.get("MaxResults", 10)
+    return {name: list(map(form, items[start:end])), **({"NextToken": str(end)} if end < len(items) else {})}
+
+
+def _trial(job, name, tuned):
+    definition, _, objective = parts(job)
+    static = {
+        **definition.get("StaticHyperParameters", {}),
+        "_tuning_objective_metric": objective["MetricName"],
+    }
+    return {
+        **definition,
+        "TrainingJobName": name,
+        "TuningJobName": job["HyperParameterTuningJobName"],
+        "TuningJobArn": job["HyperParameterTuningJobArn"],
+        "HyperParameters": static | tuned,
+        "TunedHyperParameters": tuned,
+    }
+
+
+def _suggestions(job):
+    """A grid in order; at random for every other strategy."""
+    config, ranges = job["HyperParameterTuningJobConfig"], parts(job)[1]
+    choices = {entry["Name"]: entry["Values"] for entry in ranges.get("CategoricalParameterRanges", [])}
+    if config["Strategy"] == "Grid":
+        yield from (dict(zip(choices, point, strict=True)) for point in itertools.product(*choices.values()))
+        return
+    draws = random.Random(config.get("RandomSeed", 0))
+    while True:
+        tuned = {name: draws.choice(values) for name, values in choices.items()}
+        for kind, form in (("IntegerParameterRanges", round), ("ContinuousParameterRanges", float)):
+            for entry in ranges.get(kind, []):
+                low, high, at = float(entry["MinValue"]), float(entry["MaxValue"]), draws.random()
+                log = entry.get("ScalingType") == "Logarithmic"
+                tuned[entry["Name"]] = str(form(low * (high / low) ** at if log else low + (high - low) * at))
+        yield tuned
