@@ -33,7 +33,7 @@ def launch(batch: dict[str, Any]) -> None:
         running += 1
 
 
-if __name__ == "__main__":
+def main() -> None:
     given = json.load(sys.stdin)
     # Leave the process that started us, and its output, at once.
     if os.fork():

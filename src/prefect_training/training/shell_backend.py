@@ -1,5 +1,6 @@
 """What the back ends that run bash scripts on a POSIX file system have in common."""
 
+import compileall
 import re
 import shlex
 import sys
@@ -89,7 +90,7 @@ class ShellBackend(Backend):
             *self._enter_folder(submission),
             'export PYTHONUNBUFFERED="${PYTHONUNBUFFERED-1}"',
             *(f"export {name}={shlex.quote(value)}" for name, value in env.items()),
-            f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{shlex.quote(self._package_folder())}',
+            f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{shlex.quote(self.package_folder)}',
             "set +e",
         ]
         return Launch(preamble, ["env", *unusual, *command] if unusual else command)
@@ -143,15 +144,20 @@ class ShellBackend(Backend):
     def _archive_of(self, bundle: Bundle) -> str:
         return f"{self.files.root}/sources/{bundle.id}.tar.gz"
 
-    def _package_folder(self) -> str:
+    @property
+    def package_folder(self) -> str:
         return f"{self.files.root}/packages/{package_bundle().id}"
 
     def _stage_package(self) -> None:
         """Unpacked once for all jobs: a copy in each would eat a cluster's file quota."""
-        folder = self._package_folder()
+        folder = self.package_folder
         if folder not in self._staged and self.files.read([f"{folder}/complete"]) == [None]:
             self.files.publish(
                 {f"{folder}/{name}": content for name, content in package_bundle().files.items()}
             )
+            if self.files.shared:
+                # Where PYTHONDONTWRITEBYTECODE is set, every job would otherwise compile these again.
+                for part in ("", "jobs", "local", "world"):
+                    compileall.compile_dir(f"{folder}/prefect_training/{part}", maxlevels=0, quiet=2)
             self.files.publish({f"{folder}/complete": b""})
         self._staged.add(folder)
