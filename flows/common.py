@@ -25,11 +25,16 @@ Output = Annotated[
 DryRun = Annotated[bool, Field(title="Dry run", description="Show the choices and start nothing.")]
 
 
-def begin(flow_name: str, key: str | None, output: str | Path | None) -> Path:
-    """Say how to resume this run, and make its output folder, before anything is spent."""
+def say_how_to_resume(key: str | None) -> None:
     run = current_run(key)
     if not deployment.id:
         run.log.info(f"To resume this run, give the same command with --key {shlex.quote(run.scope)}")
+
+
+def begin(flow_name: str, key: str | None, output: str | Path | None) -> Path:
+    """Say how to resume this run, and make its output folder, before anything is spent."""
+    say_how_to_resume(key)
+    run = current_run(key)
     if not output:
         make_ignored_folder(Path("outputs").absolute())
         # Two keys must not share a folder just because they look alike as file names.
