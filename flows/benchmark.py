@@ -68,18 +68,17 @@ def benchmark(
     dry_run: DryRun = False,
 ) -> Verdict | None:
     """Measure the cluster or read results, name slow nodes and regressions, and plot them."""
+    results = [results] if isinstance(results, str) else results or []
     measurement, block = choose_measurement(measurement, results), load_compute(compute)
     kept = Path(history).expanduser() if history else default_history(measurement, block)
-    check_comparison(baseline, save_as, kept, threshold)
+    check_comparison(results, baseline, save_as, History(kept), threshold)
     if dry_run:
         current_run().log.info(plan(measurement, results, block, key))
         return None
     load = partial(load_benchmarks, batch_size=batch_size, node_names=node_names or ())
     reference = load(find_baseline(baseline, History(kept))) if baseline else None
     folder = begin("benchmark", key, output)
-    table = (
-        measure_cluster(measurement, folder, compute=block, key=key) if measurement else load(results or [])
-    )
+    table = measure_cluster(measurement, folder, compute=block, key=key) if measurement else load(results)
     verdict = compare_benchmarks(
         table,
         reference,
@@ -96,9 +95,7 @@ def benchmark(
     return verdict
 
 
-def choose_measurement(
-    measurement: Measurement | None, results: list[str] | str | None
-) -> Measurement | None:
+def choose_measurement(measurement: Measurement | None, results: list[str]) -> Measurement | None:
     if measurement and results:
         raise InvalidInput("Both existing results and something to measure were given. Give one.")
     return None if results else measurement or Measurement()
@@ -114,10 +111,13 @@ def default_history(measurement: Measurement | None, compute: Compute) -> Path:
     return get_current_settings().home / "training" / "benchmarks" / name
 
 
-def check_comparison(baseline: str | None, save_as: str | None, history: Path, threshold: float) -> None:
+def check_comparison(
+    results: list[str], baseline: str | None, save_as: str | None, history: History, threshold: float
+) -> None:
+    history.check_outside(results)
     check_threshold(threshold)
     if baseline:
-        find_baseline(baseline, History(history))
+        find_baseline(baseline, history)
     if save_as:
         check_name(save_as)
 
@@ -133,9 +133,9 @@ def outcome(verdict: Verdict, page: Path, history: Path) -> dict[str, object]:
     }
 
 
-def plan(measurement: Measurement | None, results: object, compute: Compute, key: str | None) -> str:
+def plan(measurement: Measurement | None, results: list[str], compute: Compute, key: str | None) -> str:
     if measurement is None:
-        return f"Dry run: nothing was read. The results are {results}."
+        return f"Dry run: nothing was read. The results are {', '.join(results)}."
     request = Supervisor(compute.backend(), current_run(key)).plan(measurement.work())
     return f"Dry run: nothing was started.\n\n{request}"
 
@@ -204,7 +204,7 @@ def command(
     measurement = choose_measurement(measurement, list(results))
     check_threshold(threshold)
     if dry_run:
-        print(plan(measurement, ", ".join(results), load_compute(compute), key))
+        print(plan(measurement, list(results), load_compute(compute), key))
         return
     benchmark(
         measurement,

@@ -88,3 +88,8 @@ def test_mistakes_are_refused_before_a_job_starts(tmp_path, folders, mistake, pr
     with pytest.raises(InvalidInput, match=problem):
         benchmark(Measurement(), compute=LocalMachine(work_dir=tmp_path / "work"), **folders, **mistake)
     assert not (tmp_path / "work/jobs").exists()
+
+
+def test_a_history_among_the_results_is_refused(tmp_path, folders):
+    with pytest.raises(InvalidInput, match="old runs would be read as new"):
+        benchmark(results=str(tmp_path), **folders)

@@ -149,7 +149,7 @@ def _draw(
         norm=limits,
         xticklabels=False,
         yticklabels=False,
-        cbar_kws={"label": bar, "aspect": max(8, min(40, 2.5 * len(grid))), "pad": 0.02},
+        cbar_kws={"label": bar, "aspect": max(16, min(40, 2.5 * len(grid))), "pad": 0.02},
         **edges,
     )
     if off_scale.any():

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -28,6 +28,14 @@ class KeptRun:
 @dataclass(frozen=True)
 class History:
     folder: Path
+
+    def check_outside(self, results: Iterable[str]) -> None:
+        for path in results:
+            if self.folder.resolve().is_relative_to(Path(path).expanduser().resolve()):
+                raise InvalidInput(
+                    f"The history {self.folder} is inside {path}, so old runs would be read as new results. "
+                    "Give another history folder."
+                )
 
     def keep(self, table: pd.DataFrame, scope: str) -> Path:
         """A retry replaces its own table, so that it is never compared with itself."""
