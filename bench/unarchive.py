@@ -39,6 +39,13 @@ def measure(command):
     return tuple(map(float, output.split()))
 
 
+def compile_as_an_install_does(folder):
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
+    for suffix in ("tar", "zip", "tar.gz"):
+        measure([*OURS, make_archive(folder / f"one.{suffix}", 1, 100), folder / suffix])
+
+
 def images(count, mean_size):
     """Random bytes compress as badly as JPEGs do."""
     chance = random.Random(0)
@@ -147,6 +154,7 @@ def main():
     if missing := [tool for tool in ("tar", "bsdtar", "unzip") if not shutil.which(tool)]:
         sys.exit(f"Install {' and '.join(missing)} first.")
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        compile_as_an_install_does(Path(folder))
         if options.only != "scale":
             compare(Path(folder), options.rounds)
         if options.only != "compare":

@@ -63,7 +63,7 @@ def unarchive(
             "Pass the archive as the training's data, or leave compute out to unpack on the worker."
         )
     answer = _answer(plan_request(backend, sources, destination, sha256, limits), backend, run, resources)
-    result = Unpacked(**answer | {"path": Path(answer["path"]), "warnings": tuple(answer["warnings"])})
+    result = Unpacked(**answer)._replace(path=Path(answer["path"]), warnings=tuple(answer["warnings"]))
     for warning in result.warnings:
         run.log.warning(warning)
     run.log.info(str(result))
@@ -171,7 +171,7 @@ def _show(report: Report, pictures: Sequence[bytes | None], run: Run, output: st
     from prefect_training.coco.display import build_report
 
     for split in report.splits:
-        counts = ", ".join(f"{split[name]:,} {name}" for name in ("images", "annotations", "categories"))
+        counts = ", ".join(f"{name} {split[name]:,}" for name in ("images", "annotations", "categories"))
         run.log.info(f"{split['name']} ({split['kind']}): {counts}")
     for warning in (*report.warnings, *report.notes):
         run.log.warning(warning)

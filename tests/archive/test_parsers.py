@@ -13,7 +13,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from prefect_training.archive import BadArchive, extract, unarchive
+from prefect_training.archive import BadArchive, Limits, extract, unarchive
 from prefect_training.archive.members import FILE, FOLDER, HARD_LINK, SPECIAL, SYMLINK
 from prefect_training.archive.tar_headers import Headers
 from prefect_training.archive.zips import Zip
@@ -95,7 +95,7 @@ def test_zip_index_agrees_with_zipfile(files, zip64, comment):
         with zipfile.ZipFile(file) as archive:
             theirs = [(m.filename, m.file_size, m.header_offset, archive.read(m)) for m in archive.infolist()]
         with open(os.dup(file.fileno()), "rb") as again:
-            reader = Zip("a.zip", again)
+            reader = Zip("a.zip", again, Limits())
             ours = [
                 (m.path, m.size, m.offset, b"".join(map(bytes, reader.content(m)))) for m in reader.members()
             ]

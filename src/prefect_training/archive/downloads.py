@@ -10,8 +10,9 @@ import time
 import urllib.error
 import urllib.parse
 import urllib.request
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any, TypeVar
 
 from prefect_training.archive.members import CHUNK
@@ -58,22 +59,22 @@ def interrupted(name: str, cause: object) -> TransientError:
     )
 
 
-class Download:
+class Download(ABC):
     name: str
     size: int | None = None
     validator: str | None = None
 
+    @abstractmethod
     def probe(self) -> None:
         """Set `size` and `validator`."""
-        raise NotImplementedError
 
+    @abstractmethod
     def open(self, start: int) -> tuple[Any, int]:
         """Return the body and the offset at which it really starts."""
-        raise NotImplementedError
 
-    @contextmanager
-    def explained(self) -> Iterator[None]:
-        yield
+    @abstractmethod
+    def explained(self) -> AbstractContextManager[None]:
+        """Turn the library's errors into ours."""
 
     def version(self) -> list[Any]:
         if self.validator is None:

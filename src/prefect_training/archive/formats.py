@@ -45,7 +45,7 @@ def open_reader(name: str, file: BinaryIO, limits: Limits) -> Reader:
     if head.startswith(b"PK\7\x08") and not has_index:
         raise split_zip(name)
     if has_index or head.startswith(b"PK\3\4"):
-        return Zip(name, file)
+        return Zip(name, file, limits)
     if not head:
         raise BadArchive(f"{name} is empty. Download or copy it again.")
     if head[257:262] == b"ustar":

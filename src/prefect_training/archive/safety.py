@@ -21,7 +21,7 @@ class NoSpace(TrainingError):
 class Limits(NamedTuple):
     """The most that one call unpacks. `max_ratio` applies once an archive has expanded to 1 GiB."""
 
-    max_members: int = 5_000_000
+    max_members: int = 2_000_000
     max_bytes: int = 2 * 10**12
     max_ratio: float = 200
 

@@ -21,8 +21,7 @@ OFFICIAL = {
     "coco2017": [f"{COCO}/zips/train2017.zip", f"{COCO}/zips/val2017.zip", ANNOTATIONS],
     "coco2017-val": [f"{COCO}/zips/val2017.zip", ANNOTATIONS],
 }
-SUFFIXES = (".zip", ".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst", ".zip.001")
-SUFFIXES += tuple(f".tar.{suffix}" for suffix in ("gz", "bz2", "xz", "zst", "zstd"))
+ARCHIVE_NAME = re.compile(r"[^.].*\.(zip(\.001)?|tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)", re.I)
 
 
 class Source(Protocol):
@@ -50,7 +49,7 @@ class LocalFile:
 
 
 def is_archive_name(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES) and not name.startswith(".")
+    return bool(ARCHIVE_NAME.fullmatch(name))
 
 
 def archives_in(folder: Location) -> list[str]:

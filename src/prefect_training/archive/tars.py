@@ -6,7 +6,7 @@ import io
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from prefect_training.archive.members import (
     CHUNK,
@@ -71,6 +71,11 @@ class PlainTar:
         copy_in_chunks(self.name, partial(read_reusing_memory, self.fd), member, output)
 
 
+class Loaded(NamedTuple):
+    data: bytes
+    extents: list[tuple[int, int]] | None
+
+
 class CompressedTar:
     seekable = False
 
@@ -118,13 +123,13 @@ class CompressedTar:
         data = self.read_at(size, member.offset)
         if len(data) < size:
             raise cut_short(self.name, f"it ends inside {member.path!r}")
-        return Member(*member[:-2], 0, (data, member.detail))
+        return Member(*member[:-2], 0, Loaded(data, member.detail))
 
     def position(self, member: Member) -> int:
         return self.file.tell()
 
     def copy(self, member: Member, output: int) -> None:
-        if not isinstance(member.detail, tuple):
+        if not isinstance(member.detail, Loaded):
             copy_in_chunks(self.name, self.read_at, member, output)
             return
         data, extents = member.detail

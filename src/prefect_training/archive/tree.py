@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 
 from prefect_training.archive.members import (
@@ -116,12 +117,9 @@ class Tree:
         if self.kinds[folder] != FOLDER:
             raise unsafe(name, f"{for_path!r} would be written through the {self.kinds[folder]} {folder!r}")
         for folder in reversed(missing):
-            try:
+            with suppress(FileExistsError):
                 os.mkdir(folder, dir_fd=self.root)
-            except FileExistsError:
-                pass
-            finally:
-                self.kinds[folder] = FOLDER
+            self.kinds[folder] = FOLDER
 
     def replace_earlier(self, reader: Reader, path: str) -> None:
         """The later of two members with one name wins, as with tar."""

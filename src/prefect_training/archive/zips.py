@@ -24,6 +24,7 @@ from prefect_training.archive.members import (
     read_reusing_memory,
     write_all,
 )
+from prefect_training.archive.safety import Limits
 
 zlib: Any
 try:
@@ -84,8 +85,9 @@ def find_end(fd: int, size: int) -> int | None:
 class Zip:
     seekable = True
 
-    def __init__(self, name: str, file: BinaryIO) -> None:
+    def __init__(self, name: str, file: BinaryIO, limits: Limits) -> None:
         self.name = name
+        self.limits = limits
         self.fd = file.fileno()
         self.size = os.fstat(self.fd).st_size
 
@@ -109,6 +111,7 @@ class Zip:
 
     def members(self) -> Iterator[Member]:
         start, length, count = self.directory()
+        self.limits.check(self.name, members=count, size=0)
         found = 0
         with open(self.fd, "rb", closefd=False) as index:
             index.seek(start)
@@ -195,7 +198,7 @@ class Zip:
         # One read usually fetches the header and all of the content.
         first = read_reusing_memory(self.fd, name_end + USUAL_EXTRA + min(left, CHUNK), member.offset)
         if (
-            first[:4] != b"PK\3\4"
+            bytes(first[:4]) != b"PK\3\4"
             or len(first) < name_end
             or not same_name(first[LOCAL.size : name_end], raw_name)
         ):

@@ -27,7 +27,7 @@ class Entries:
         self.edges = {key: self.edges_of(key, image) for key, image in self.images.items()}
         self.names = {key: str(category.get("name", key)) for key, category in self.categories.items()}
         self.count = 0
-        self.per_category: Counter[Any] = Counter()
+        self.per_category = dict.fromkeys(self.categories, 0)
         self.annotated: set[Any] = set()
         self.ids: set[Any] = set()
         self.masks: list[Any] = []

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from prefect_training.coco.annotations import SAMPLES, Entries
-from prefect_training.coco.images import ImageFiles, find_file
-from prefect_training.coco.layout import SplitFiles, find_splits
+from prefect_training.coco.images import ImageFiles
+from prefect_training.coco.layout import SplitFiles, find_file, find_splits
 from prefect_training.coco.problems import ERRORS, WARNINGS, Problems, shown
 from prefect_training.coco.reading import read_document
 from prefect_training.errors import InvalidInput
@@ -103,7 +103,9 @@ def check_split(split: SplitFiles, report: Report, files: ImageFiles, known_name
     entries.take(annotations or ())
     paths = files.check(split.images, entries.images, problems)
 
-    errors, warnings, notes = [], [], []
+    errors: list[str] = []
+    warnings: list[str] = []
+    notes: list[str] = []
     if not images:
         # Exporters write empty files for the splits that a project does not use.
         unused = isinstance(fields.get("images"), list) and any(s["images"] for s in report.splits)

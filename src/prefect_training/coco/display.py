@@ -44,8 +44,8 @@ def draw_classes(splits: list[dict[str, Any]], path: Path) -> Path | None:
     if not labelled:
         return None
     panels = [split for split in labelled if split["kind"] == labelled[0]["kind"]][:MOST_PANELS]
-    counts = pd.concat([pd.Series(split["classes"]) for split in panels], axis=1).fillna(0)
-    top = counts.sort_values(0, ascending=False, kind="stable").head(MOST_CLASSES)
+    counts = pd.concat([pd.Series(split["classes"]) for split in panels], axis=1, sort=False).fillna(0)
+    top = counts.head(MOST_CLASSES)  # In the first split's order, which is largest first.
     with figure(path, (8, 1.4 + 0.21 * len(top))) as drawn:
         for index, axes in enumerate(drawn.subplots(1, len(panels), sharey=True, squeeze=False)[0]):
             bars = axes.barh(range(len(top)), top[index], color=f"C{index}")
@@ -63,7 +63,7 @@ def draw_classes(splits: list[dict[str, Any]], path: Path) -> Path | None:
 
 def draw_samples(samples: list[dict[str, Any]], pictures: Sequence[bytes | None], path: Path) -> Path | None:
     opened = [
-        (sample, image) for sample, data in zip(samples, pictures, strict=True) if (image := reduced(data))
+        (sample, small) for sample, data in zip(samples, pictures, strict=True) if (small := reduced(data))
     ]
     if not opened:
         return None
@@ -85,7 +85,8 @@ def draw_samples(samples: list[dict[str, Any]], pictures: Sequence[bytes | None]
                 if name not in named:
                     named.add(name)
                     tag = {"facecolor": "black", "edgecolor": colours[name], "alpha": 0.7, "pad": 1}
-                    label = axes.text(x, y, short(name), color="white", fontsize=6, va="top", bbox=tag)
+                    at, side = (x, "left") if x < 0.7 * width else (x + w, "right")
+                    label = axes.text(at, y, short(name), c="white", size=6, ha=side, va="top", bbox=tag)
                     label.set_in_layout(False)
     # Photographs are ten times smaller as JPEG, and this one is stored in the run's page.
     with Image.open(lossless) as sheet:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import stat
-import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from prefect_training.archive.threads import usable_cores
+from prefect_training.coco.layout import find_file
 from prefect_training.coco.problems import Problems
 from prefect_training.errors import InvalidInput
 
@@ -22,23 +21,6 @@ class Decoded(NamedTuple):
     turned: bool = False
     misnamed_format: str = ""
     failure: str = ""
-
-
-def find_file(folder: str, name: str) -> tuple[str, int] | None:
-    """The file's path and size, allowing for Windows' separators and macOS's way with accents."""
-    spellings = [name]
-    if "\\" in name or not name.isascii():
-        slashed = name.replace("\\", "/")
-        spellings += [slashed, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)]
-    for spelling in spellings:
-        path = os.path.join(folder, spelling)
-        try:
-            found = os.stat(path)
-        except (OSError, ValueError):
-            continue
-        if stat.S_ISREG(found.st_mode):
-            return path, found.st_size
-    return None
 
 
 class ImageFiles:

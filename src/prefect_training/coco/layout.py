@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import os
 import re
+import stat
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -123,17 +125,34 @@ def file_names(text: str) -> list[str]:
     names = []
     for literal in re.findall(r'"file_name"\s*:\s*("(?:[^"\\]|\\.)*")', text)[:50]:
         try:
-            names.append(json.loads(literal).replace("\\", "/"))
+            names.append(json.loads(literal))
         except ValueError:
             continue
     return names
+
+
+def find_file(folder: str, name: str) -> tuple[str, int] | None:
+    """The file's path and size, allowing for Windows' separators and macOS's way with accents."""
+    spellings = [name]
+    if "\\" in name or not name.isascii():
+        slashed = name.replace("\\", "/")
+        spellings += [slashed, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)]
+    for spelling in spellings:
+        path = os.path.join(folder, spelling)
+        try:
+            found = os.stat(path)
+        except (OSError, ValueError):
+            continue
+        if stat.S_ISREG(found.st_mode):
+            return path, found.st_size
+    return None
 
 
 def image_folder(own: list[Path], shared: list[Path], names: list[str], split: str) -> Path:
     """The first folder that holds one of the named images; failing that, the likeliest."""
     folders = [folder for folder in own + shared if folder.is_dir()]
     for folder in folders:
-        if any(os.path.exists(os.path.join(folder, name)) for name in names):
+        if any(find_file(str(folder), name) for name in names):
             return folder
     for folder in folders:
         if folder in own or any(

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 from prefect_training.errors import InvalidInput
 
+FIELDS = ("info", "images", "categories")
+
 
 class Document(NamedTuple):
-    # Every top-level field but the annotations.
+    # At least those of FIELDS that the file has.
     fields: dict[str, Any]
     # Can be read once. None if the file has no such list.
     annotations: Iterable[Any] | None
@@ -51,11 +53,13 @@ def read_document(path: Path) -> Document:
 def read_lazily(data: bytes) -> tuple[dict[str, Any], Iterable[Any]] | None:
     """None without msgspec, and for what it refuses: NaN, which Python writes, and files that are broken."""
     try:
-        from msgspec import MsgspecError, Raw
+        from msgspec import UNSET, MsgspecError, Raw, defstruct
         from msgspec.json import Decoder, decode
     except ImportError:
         return None
     decode_any = Decoder().decode
+
+    parts: Any = [("annotations", list[Raw]), *((name, Any, UNSET) for name in FIELDS)]
 
     def decode_one(raw: Raw) -> Any:
         try:
@@ -64,11 +68,11 @@ def read_lazily(data: bytes) -> tuple[dict[str, Any], Iterable[Any]] | None:
             return json.loads(bytes(raw))
 
     try:
-        raw_fields = decode(data, type=dict[str, Raw])
-        annotations = decode(raw_fields.pop("annotations"), type=list[Raw])
-        return {key: decode_any(raw) for key, raw in raw_fields.items()}, map(decode_one, annotations)
-    except (MsgspecError, KeyError, RecursionError):
+        outline = decode(data, type=defstruct("Outline", parts))
+    except (MsgspecError, RecursionError):
         return None
+    fields = {name: value for name in FIELDS if (value := getattr(outline, name)) is not UNSET}
+    return fields, map(decode_one, outline.annotations)  # type: ignore[attr-defined]
 
 
 def without_coordinates(item: dict[str, Any]) -> dict[str, Any]:

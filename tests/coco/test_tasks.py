@@ -1,0 +1,105 @@
+import hashlib
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from prefect import flow
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.filters import ArtifactFilter
+from prefect.runtime import flow_run
+
+from prefect_training import Resources
+from prefect_training.archive import BadArchive
+from prefect_training.blocks import LocalMachine
+from prefect_training.coco.check import InvalidDataset
+from prefect_training.flows import coco as coco_flow
+from prefect_training.jobs.disk import DiskFiles
+from prefect_training.tasks import prepare_coco, unarchive
+from tests.archive.making import contents, pack, times
+from tests.coco.making import write_split
+
+pytestmark = [pytest.mark.usefixtures("prefect_server"), pytest.mark.xdist_group("coco-tasks")]
+
+
+@pytest.fixture
+def compute(tmp_path):
+    return LocalMachine(work_dir=tmp_path / "work")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name in ("train", "val"):
+        write_split(tmp_path / "data/coco", f"annotations/instances_{name}.json", name)
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def archive(folder, tmp_path):
+    return pack(tmp_path / "my coco's.tar", contents(folder))
+
+
+def test_an_archive_gives_typed_paths_and_a_page(archive, compute, tmp_path):
+    @flow
+    def prepare():
+        return prepare_coco(archive, compute=compute), flow_run.id
+
+    dataset, run_id = prepare()
+    root, val = Path(dataset.location), dataset.split("val")
+    assert root.parent == tmp_path / "work/data"
+    assert (val.image_folder, val.images, val.classes) == (root / "coco/val", 2, {"café": 2})
+    assert val.annotation_file == root / "coco/annotations/instances_val.json"
+    with get_client(sync_client=True) as client:
+        found = client.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id={"any_": [run_id]}))
+    shown = {artifact.type: artifact.data for artifact in found}
+    assert shown["progress"] == 100
+    assert "| val | instances | 2 | 2 | 1 |" in shown["markdown"]
+    assert shown["markdown"].count("data:image/") == 2
+
+
+def test_mending_keeps_the_place_and_the_fingerprint_that_jobs_see(archive, compute):
+    first = unarchive(archive, compute=compute)
+    stamp = DiskFiles("/").stamp(str(first.path))
+    shutil.rmtree(first.path / "coco/val")
+    assert unarchive(archive, compute=compute) == first._replace(action="mended")
+    assert DiskFiles("/").stamp(str(first.path)) == stamp
+
+
+def test_a_folder_is_used_in_place_even_beside_its_archive(folder, archive, compute):
+    shutil.copy(archive, folder)
+    before = times(folder), os.listdir(folder)
+    assert prepare_coco(folder, compute=compute).location == str(folder)
+    assert (times(folder), os.listdir(folder)) == before
+
+
+def test_errors_raise_after_the_report_is_written(folder, compute, tmp_path):
+    (folder / "coco/val/a.jpg").unlink()
+    (folder / "coco/train/a.jpg").write_text("no picture")
+    with pytest.raises(InvalidDataset, match=r"images missing from .*a\.jpg"):
+        prepare_coco(folder, compute=compute, output=tmp_path / "out")
+    assert "images missing" in (tmp_path / "out/report.html").read_text()
+
+
+def test_with_resources_the_work_is_a_job_whose_answer_serves_once(archive, compute, tmp_path):
+    def as_job():
+        return unarchive(archive, tmp_path / "there", compute=compute, resources=Resources(cpus=1), key="k")
+
+    (as_job().path / "coco/val/a.jpg").unlink()
+    assert as_job().action == "mended"
+    os.truncate(archive, 3000)
+    with pytest.raises(BadArchive, match="cut short"):
+        as_job()
+
+
+def test_the_flow_runs_from_its_command_line(archive, tmp_path, capsys):
+    digest = hashlib.sha256(archive.read_bytes()).hexdigest()
+    arguments = ["--data", str(archive), "--destination", str(tmp_path / "there"), "--sha256", digest]
+    arguments += ["--output", str(tmp_path / "out"), "--deep"]
+    coco_flow.main([*arguments, "--dry-run"])
+    assert str(tmp_path / "there") in capsys.readouterr().out
+    assert not (tmp_path / "there").exists()
+    with pytest.raises(SystemExit):
+        coco_flow.main([*arguments, "--max-members", "1"])
+    coco_flow.main(arguments)
+    assert (tmp_path / "there/coco/val/b.jpg").exists()
+    assert {"report.html", "classes.png", "samples.jpg"} <= set(os.listdir(tmp_path / "out"))
