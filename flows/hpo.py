@@ -12,7 +12,7 @@ from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
 from prefect_training.errors import InvalidInput
 from prefect_training.flows.common import DryRun, Key, Output, aligned, begin, summarise
-from prefect_training.flows.inputs import EXAMPLE, SYNTHETIC, Data, choose_data, leaving_out
+from prefect_training.flows.inputs import EXAMPLE, Data, choose_data, describe_data, leaving_out
 from prefect_training.jobs.config import located_in, read_yaml, validated
 from prefect_training.tasks import download_best_model, prepare_coco, report_tuning, tune
 from prefect_training.tasks.command_line import run_command
@@ -51,7 +51,12 @@ def hpo(
     data, note = choose_data(data, tuning.training)
     if data:
         tuning = tuning.on(prepare_coco(data, compute=block))
-    result, model = tune_and_report(tuning, block, key, folder, note)
+    result, model = tune_or_report(tuning, block, key, folder, note), None
+    try:
+        with suppress(NoModel):
+            model = download_best_model(result, folder / "model", compute=block)
+    finally:
+        report_tuning(result, model, folder, note=note)
     summarise("The search is done.", outcome(result, model, folder))
     return result
 
@@ -75,22 +80,15 @@ def choose_tuning(
     return tuning
 
 
-def tune_and_report(
+def tune_or_report(
     tuning: Tuning, compute: Compute, key: str | None, folder: Path, note: str
-) -> tuple[TuningResult, Model | None]:
-    """Whatever goes wrong once trials have run, they are reported."""
+) -> TuningResult:
+    """A search that fails still has its trials reported."""
     try:
-        result = tune(tuning, compute=compute, key=key)
+        return tune(tuning, compute=compute, key=key)
     except TuningFailed as failure:
         report_tuning(failure.result, None, folder, note=note)
         raise
-    model = None
-    try:
-        with suppress(NoModel):
-            model = download_best_model(result, folder / "model", compute=compute)
-    finally:
-        report_tuning(result, model, folder, note=note)
-    return result, model
 
 
 def outcome(result: TuningResult, model: Model | None, folder: Path) -> dict[str, object]:
@@ -106,7 +104,7 @@ def outcome(result: TuningResult, model: Model | None, folder: Path) -> dict[str
 
 def plan(tuning: Tuning, data: str | None, compute: Compute, key: str | None) -> str:
     choices = describe_choices(tuning) | {
-        "Data": data or ", ".join(tuning.training.data.values()) or SYNTHETIC,
+        "Data": describe_data(data, tuning.training),
         "Compute": f"{compute.get_block_type_name()}, in {compute.backend().files.root}",
     }
     # Where jobs unpack their own data, its size and place decide the request.

@@ -7,6 +7,7 @@ from prefect.settings import get_current_settings
 from pydantic import Field
 
 import prefect_training
+from prefect_training.archive.sources import without_secrets
 from prefect_training.jobs.config import literal_pattern
 from prefect_training.tasks.runs import current_run
 from prefect_training.training.description import Training
@@ -23,12 +24,14 @@ Data = Annotated[
 ]
 
 
+def describe_data(data: str | None, training: Training) -> str:
+    return ", ".join(map(without_secrets, [data] if data else training.data.values())) or SYNTHETIC
+
+
 def choose_data(data: str | None, training: Training) -> tuple[str | None, str]:
     """The data set to prepare, if any, and a note for the report."""
-    if data:
-        return data, f"Data: {data}"
-    if training.data:
-        return None, f"Data: {', '.join(training.data.values())}"
+    if data or training.data:
+        return data, f"Data: {describe_data(data, training)}"
     from prefect_training.example.shapes import write_archive
 
     current_run().log.warning(SYNTHETIC)

@@ -14,7 +14,7 @@ from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
 from prefect_training.errors import InvalidInput
 from prefect_training.flows.common import DryRun, Key, Output, aligned, begin, summarise
-from prefect_training.flows.inputs import EXAMPLE, SYNTHETIC, Data, choose_data, leaving_out
+from prefect_training.flows.inputs import EXAMPLE, Data, choose_data, describe_data, leaving_out
 from prefect_training.jobs.config import located_in, read_yaml, validated
 from prefect_training.jobs.resources import Resources
 from prefect_training.jobs.supervisor import Supervisor
@@ -117,7 +117,7 @@ def plan(training: Training, data: str | None, compute: Compute, key: str | None
     choices = {
         "Script": f"{training.script}, in {training.source_folder()}",
         "World": plan_world(training.resources),
-        "Data": data or ", ".join(training.data.values()) or SYNTHETIC,
+        "Data": describe_data(data, training),
         "Compute": f"{compute.get_block_type_name()}, in {backend.files.root}",
     }
     request = Supervisor(backend, current_run(key)).plan(training)

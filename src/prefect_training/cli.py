@@ -12,6 +12,7 @@ COMMANDS = {
     "job": ("flows.job", "Run a command or a batch script once."),
     "coco": ("flows.coco", "Unpack and check a COCO data set on the compute."),
     "benchmark": ("flows.benchmark", "Measure the cluster, plot it and name the slow links."),
+    "pipeline": ("flows.pipeline", "Check the cluster, prepare COCO, tune, train and report."),
     "unarchive": ("archive.command", "Unpack archives, all or nothing."),
     "check-coco": ("coco.command", "Say what is wrong with a COCO data set."),
     "plot": ("benchmarks.command", "Plot existing benchmark results."),

@@ -32,6 +32,8 @@ class Backend(ABC):
     poll_interval: float
     # Whether a data archive travels as one object and is unpacked by each job.
     unpacks_in_job: bool = False
+    # Whether one job's machines may be the next one's, so that it pays to find the slow ones.
+    keeps_its_nodes: bool = True
 
     @property
     def place(self) -> str:

@@ -47,7 +47,7 @@ def trials_table(result: TuningResult) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=None if rows else ["trial", "state", "value"], dtype=object)
 
 
-def _leaderboard(result: TuningResult) -> pd.DataFrame:
+def leaderboard(result: TuningResult) -> pd.DataFrame:
     rows = [
         {
             "rank": rank,
@@ -73,7 +73,7 @@ def write_report(result: TuningResult, model: Model | None, output: Path, note: 
     ]
     sections = [Section("Summary", "\n\n".join([note, *summary]))]
     if result.ranked:
-        sections.append(Section("Leaderboard", table=_leaderboard(result)))
+        sections.append(Section("Leaderboard", table=leaderboard(result)))
     if result.trials:
         sections.append(Section("Search history", images=[plot_history(result, output / "history.png")]))
     if result.trials and result.space:

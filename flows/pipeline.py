@@ -1,0 +1,262 @@
+"""The whole chain: check the cluster, prepare COCO, tune, train the best parameters, fetch and report."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+from prefect import flow
+from pydantic import Field
+
+from prefect_training import tasks
+from prefect_training.benchmarks.measurement import Measurement
+from prefect_training.benchmarks.verdict import Verdict
+from prefect_training.blocks.choice import ComputeChoice, load_compute
+from prefect_training.blocks.compute import Compute
+from prefect_training.flows import hpo, train
+from prefect_training.flows.common import DryRun, Key, Output, begin, summarise
+from prefect_training.flows.inputs import Data, choose_data
+from prefect_training.jobs.config import validated
+from prefect_training.jobs.resources import Resources
+from prefect_training.tasks.command_line import run_command
+from prefect_training.tasks.pipeline_report import PipelineResult, report_pipeline
+from prefect_training.tasks.runs import current_run
+from prefect_training.tasks.world import plan_world
+from prefect_training.training.description import Training
+from prefect_training.training.model import NoModel
+from prefect_training.tuning.description import Tuning
+from prefect_training.tuning.result import TuningResult
+from prefect_training.tuning.wording import describe_best, describe_params
+
+FinalResources = Annotated[
+    Resources | None, Field(title="Final training: resources", description="These override a trial's.")
+]
+FinalHyperparameters = Annotated[
+    dict[str, Any] | None,
+    Field(title="Final training: hyperparameters", description="Laid over the best, such as more epochs."),
+]
+CheckNodes = Annotated[
+    int | None, Field(title="Nodes to check", description="As many as the final training has, if unset.")
+]
+CheckCluster = Annotated[bool, Field(title="Check the cluster", description="And leave out slow nodes.")]
+PrepareData = Annotated[bool, Field(title="Prepare the data", description="If off, it is used as it is.")]
+RunSearch = Annotated[bool, Field(title="Search", description="If off, the script's own defaults are used.")]
+TrainBest = Annotated[bool, Field(title="Train", description="If off, the best trial's model is fetched.")]
+FetchModel = Annotated[bool, Field(title="Fetch the model")]
+WriteReport = Annotated[bool, Field(title="Write the report")]
+
+
+@flow(name="pipeline", flow_run_name="training pipeline")
+def pipeline(
+    tuning: hpo.Search = None,
+    data: Data = None,
+    compute: ComputeChoice = None,
+    output: Output = None,
+    config: hpo.Config = None,
+    max_trials: hpo.MaxTrials = None,
+    resources: FinalResources = None,
+    hyperparameters: FinalHyperparameters = None,
+    check_nodes: CheckNodes = None,
+    check_cluster: CheckCluster = True,
+    prepare_data: PrepareData = True,
+    search: RunSearch = True,
+    train_best: TrainBest = True,
+    fetch_model: FetchModel = True,
+    report: WriteReport = True,
+    key: Key = None,
+    dry_run: DryRun = False,
+) -> PipelineResult | None:
+    """Check the cluster, prepare COCO, tune, train the best parameters, fetch the model and report."""
+    tuning, block = hpo.choose_tuning(tuning, config, max_trials, data, output), load_compute(compute)
+    final = train.choose_training(tuning.training, None, resources, hyperparameters)
+    measurement = choose_measurement(final, check_nodes, block) if check_cluster else None
+    if dry_run:
+        current_run().log.info(plan(tuning, final, measurement, data, block, key, search, train_best))
+        return None
+    for work in (search and tuning, train_best and final):
+        if work:
+            block.backend().check(work)
+    result = PipelineResult(begin("pipeline", key, output))
+
+    if measurement:
+        result.cluster = judge_cluster(measurement, block, key, result.output / "cluster")
+    data, note = choose_data(data, final)
+    if data and prepare_data:
+        result.data = tasks.prepare_coco(data, compute=block, output=result.output / "data", key=key)
+    if dataset := result.data or data:
+        tuning, final = tuning.on(dataset), final.on(dataset)
+    if search:
+        folder = result.output / "search"
+        tuning = keeping_a_finished_search(tuning, folder) if train_best else tuning
+        result.search = hpo.tune_or_report(tuning, block, key, folder, note)
+        tasks.report_tuning(result.search, None, folder, note=note)
+    if train_best:
+        final = with_findings(final, tuning, result)
+        tasks.setup_world(final.resources, compute=block, key=key)
+        result.training = tasks.train(final, compute=block, key=key)
+        tasks.report_training(result.training, None, result.output / "training", note=note)
+    with suppress(NoModel):
+        if fetch_model and result.training:
+            result.model = tasks.download_model(result.training, result.output / "model", compute=block)
+        elif fetch_model and result.search:
+            result.model = tasks.download_best_model(result.search, result.output / "model", compute=block)
+    page = report_pipeline(result, note) if report else None
+    summarise("The pipeline is done.", outcome(result, page))
+    return result
+
+
+def choose_measurement(final: Training, nodes: int | None, compute: Compute) -> Measurement | None:
+    """The final training's layout, on as many nodes as are to be checked."""
+    if not compute.backend().keeps_its_nodes:
+        current_run().log.info("The cluster is not checked: this compute has new machines for every job.")
+        return None
+    layout = dict(final.resources) | {"nodes": nodes or final.resources.nodes, "time_limit": "20m"}
+    resources = validated(Resources, layout, "The cluster check")
+    if resources.node_count * resources.ranks_per_node < 2:
+        current_run().log.info("The cluster is not checked: the final training is a single process.")
+        return None
+    return Measurement(resources=resources, env=final.env)
+
+
+def judge_cluster(measurement: Measurement, compute: Compute, key: str | None, folder: Path) -> Verdict:
+    table = tasks.measure_cluster(measurement, folder, compute=compute, key=key)
+    verdict = tasks.compare_benchmarks(table, key=key)
+    tasks.plot_benchmarks(table, folder, verdict)
+    return verdict
+
+
+def keeping_a_finished_search(tuning: Tuning, folder: Path) -> Tuning:
+    """Mending the script for the final training must not cost the search. The log says what changed."""
+    saved = folder / "result.json"
+    earlier = TuningResult.decode(saved.read_bytes(), str(saved)) if saved.exists() else None
+    if not (earlier and earlier.best and len(earlier.trials) >= tuning.trial_budget):
+        return tuning
+    retry = tuning.training.retry.model_copy(update={"reuse_changed": True})
+    return tuning.model_copy(update={"training": tuning.training.model_copy(update={"retry": retry})})
+
+
+def with_findings(final: Training, tuning: Tuning, result: PipelineResult) -> Training:
+    """The best parameters under the user's own, and the slow nodes left out."""
+    best = result.search.best.params if result.search and result.search.best else {}
+    slow = result.cluster.exclude_nodes if result.cluster else []
+    excluded = tuple(dict.fromkeys((*final.resources.exclude_nodes, *slow)))
+    return final.model_copy(
+        update={
+            "hyperparameters": best | final.hyperparameters,
+            "metrics": tuning.metric_patterns,
+            "resources": final.resources.model_copy(update={"exclude_nodes": excluded}),
+        }
+    )
+
+
+def outcome(result: PipelineResult, page: Path | None) -> dict[str, object]:
+    facts = {
+        "Slow nodes": result.cluster and (", ".join(result.cluster.exclude_nodes) or "none found"),
+        "Data": result.data and result.data.location,
+        "Search": result.search and describe_best(result.search),
+        "Training": result.training and describe_params(result.training.metrics),
+        "Model": result.model.path if result.model else "none",
+        "Report": page,
+    }
+    return {name: fact for name, fact in facts.items() if fact}
+
+
+def plan(
+    tuning: Tuning,
+    final: Training,
+    measurement: Measurement | None,
+    data: str | None,
+    compute: Compute,
+    key: str | None,
+    search: bool,
+    train_best: bool,
+) -> str:
+    stages = {
+        "Cluster check": plan_world(measurement.resources) if measurement else "off",
+        "Search": hpo.plan(tuning, data, compute, key).partition("\n")[2] if search else "off",
+        "Final training": train.plan(final, data, compute, key).partition("\n")[2] if train_best else "off",
+    }
+    return "\n\n".join(["Dry run: nothing was started.", *(f"{name}:\n{it}" for name, it in stages.items())])
+
+
+def command(
+    *,
+    config: str | None = None,
+    data: str | None = None,
+    compute: str | None = None,
+    max_trials: int | None = None,
+    nodes: int | None = None,
+    gpus: int | None = None,
+    processes_per_node: int | None = None,
+    settings: Annotated[list[str] | None, Parameter(name="--set", negative=())] = None,
+    check_nodes: int | None = None,
+    check_cluster: bool = True,
+    prepare_data: bool = True,
+    search: bool = True,
+    train_best: bool = True,
+    fetch_model: bool = True,
+    report: bool = True,
+    key: str | None = None,
+    output: str | None = None,
+    dry_run: bool = False,
+) -> None:
+    """Check the cluster, prepare COCO, tune, train the best parameters, fetch the model and report.
+
+    Args:
+        config: A YAML file with your script and search space. The example if unset.
+        data: A COCO-format archive, folder or URI. Drawn shapes if unset.
+        compute: A saved block, as slurm-cluster/NAME or sagemaker/NAME. This machine if unset.
+        max_trials: Overrides the config's budget.
+        nodes: Machines for the final training.
+        gpus: GPUs on each of them.
+        processes_per_node: Ranks on each of them.
+        settings: A hyperparameter of the final training, as NAME=VALUE. May be repeated.
+        check_nodes: How many nodes to measure. As many as the final training has, if unset.
+        check_cluster: Measure the links between nodes, and leave out slow nodes.
+        prepare_data: Unpack and check the data. If off, it is used as it is.
+        search: Tune the hyperparameters. If off, the script's own defaults are used.
+        train_best: Train with the best parameters. If off, the best trial's model is fetched.
+        fetch_model: Bring the model to the output folder.
+        report: Write one report on all stages.
+        key: Resumes the pipeline that has this key, or starts it.
+        output: The folder for results. A new one under outputs/ if unset.
+        dry_run: Show the choices and start nothing.
+    """
+    layout = {"nodes": nodes, "gpus": gpus, "processes_per_node": processes_per_node}
+    resources = validated(Resources, layout, "The command line")
+    hyperparameters = dict(map(train.parse_setting, settings or ()))
+    # A mistake in the config is refused before Prefect's server has to start.
+    tuning = hpo.choose_tuning(None, config, max_trials, data, output)
+    if dry_run:
+        final, block = (
+            train.choose_training(tuning.training, None, resources, hyperparameters),
+            load_compute(compute),
+        )
+        measurement = choose_measurement(final, check_nodes, block) if check_cluster else None
+        print(plan(tuning, final, measurement, data, block, key, search, train_best))
+        return
+    pipeline(
+        data=data,
+        compute=compute,
+        output=output,
+        config=config,
+        max_trials=max_trials,
+        resources=resources,
+        hyperparameters=hyperparameters,
+        check_nodes=check_nodes,
+        check_cluster=check_cluster,
+        prepare_data=prepare_data,
+        search=search,
+        train_best=train_best,
+        fetch_model=fetch_model,
+        report=report,
+        key=key,
+    )
+
+
+def main(argv: list[str] | None = None) -> None:
+    run_command("pipeline", command, argv)
+
+
+if __name__ == "__main__":
+    main()
