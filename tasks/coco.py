@@ -10,7 +10,7 @@ from typing import Any
 from prefect.settings import get_current_settings
 
 from prefect_training.archive import Limits, Progress, Unpacked, progress
-from prefect_training.archive.sources import is_remote
+from prefect_training.archive.sources import is_archive_name, is_remote
 from prefect_training.archive.unpack import DEFAULT_LIMITS, download
 from prefect_training.blocks.compute import Compute
 from prefect_training.blocks.local import LocalMachine
@@ -138,6 +138,9 @@ def _check_and_stage(request: Request, backend: Backend, run: Run, output: str |
         warning = f"{location} is used unchecked. To check it, run `prefect-training check-coco` on it."
         run.log.warning(warning)
         return CocoDataset(location=backend.files.stage(location), warnings=(warning,))
+    path = Path(location)
+    if path.is_file() and path.suffix.lower() != ".json" and not is_archive_name(path.name):
+        raise InvalidInput(f"{backend.label} jobs know an archive by its name. End {path} in .tar or .zip.")
     with _progress(run) as show_progress:
         if is_remote(location):
             location = download(location, f"{request.destination}-archives", show_progress)

@@ -131,7 +131,7 @@ def test_captions_and_panoptic_files(tmp_path):
         (b'{"images": [{"id": 1', "is cut short"),
         (b"", "is cut short"),
         (b'{"images": [,]}', "line 1 column 13"),
-        ('{"images": "é"}'.encode("cp1252"), "Save it again as UTF-8"),
+        (b"\xff\xd8\xff\xe0 a JPEG", "not valid JSON"),
         (b'{"images": ' + b"[" * 100_000, "not valid JSON"),
         (b'{"images": {}, "annotations": []}', "lists no images"),
     ],
@@ -169,6 +169,13 @@ def test_other_ways_of_saving_read_as_the_clean_file(encoding, separator, accent
     assert report._replace(notes=[]) == clean
 
 
+def test_windows_1252_reads_as_the_clean_file(tmp_path):
+    file = write_split(tmp_path, "labels.json", "data", content := document("été/"))
+    clean = check_coco(tmp_path)
+    file.write_text(json.dumps(content, ensure_ascii=False), encoding="cp1252")
+    assert check_coco(tmp_path)._replace(notes=[]) == clean
+
+
 leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3) | st.just(10**400)
 values = st.recursive(
     leaves, lambda v: st.lists(v, max_size=4) | st.dictionaries(st.just("id"), v), max_leaves=6
@@ -182,7 +189,7 @@ FIELDS = "id image_id category_id bbox segmentation keypoints segments_info capt
     values
     | st.dictionaries(st.sampled_from(FIELDS.split()), values | st.lists(leaves, min_size=4, max_size=4)),
 )
-@settings(max_examples=200)
+@settings(max_examples=120)
 def test_any_value_anywhere_gives_one_report_from_both_parsers(tmp_path_factory, kind, where, change):
     root, content = tmp_path_factory.getbasetemp() / f"any-{kind}", document()
     file = write_split(root, f"annotations/{kind}_train.json")

@@ -38,14 +38,16 @@ def test_other_json_and_hidden_folders_are_not_taken_for_data(tmp_path):
     shutil.copy(file, file.with_name("._instances_train.json"))
     shutil.copy(file, file.with_name("image_info_test2017.json"))
     file.with_name("instances_val_results.json").write_text('[{"image_id": 1, "score": 0.5}]')
+    file.with_name("labels_train.json").write_text(file.read_text().replace("bbox", "attributes"))
     (tmp_path / "config.json").write_text('{"images": 5}')
     (tmp_path / "loop").symlink_to(tmp_path)
     assert [split.annotations for split in find_splits(tmp_path)] == [file]
 
 
 def test_one_annotation_file_finds_its_images(tmp_path):
-    report = check_coco(write_split(tmp_path))
-    assert (report.root, report.errors) == (str(tmp_path), [])
+    file = write_split(tmp_path)
+    for report in (check_coco(file), check_coco(file.parent)):
+        assert (report.root, report.errors) == (str(tmp_path), [])
 
 
 def test_a_folder_with_no_annotations_says_what_was_expected(tmp_path):

@@ -1,6 +1,7 @@
 import hashlib
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,15 +12,22 @@ from prefect.runtime import flow_run
 
 from prefect_training import Resources
 from prefect_training.archive import BadArchive
-from prefect_training.blocks import LocalMachine
+from prefect_training.blocks import LocalMachine, SlurmCluster
 from prefect_training.coco.check import InvalidDataset
+from prefect_training.errors import InvalidInput
 from prefect_training.flows import coco as coco_flow
 from prefect_training.jobs.disk import DiskFiles
 from prefect_training.tasks import prepare_coco, unarchive
 from tests.archive.making import contents, pack, times
+from tests.archive.web import website
 from tests.coco.making import write_split
+from tests.support.sshd import login_node  # noqa: F401
 
-pytestmark = [pytest.mark.usefixtures("prefect_server"), pytest.mark.xdist_group("coco-tasks")]
+pytestmark = [
+    pytest.mark.usefixtures("prefect_server"),
+    pytest.mark.xdist_group("coco-tasks"),
+    pytest.mark.filterwarnings("ignore:.*without a flow run id"),
+]
 
 
 @pytest.fixture
@@ -103,3 +111,51 @@ def test_the_flow_runs_from_its_command_line(archive, tmp_path, capsys):
     coco_flow.main(arguments)
     assert (tmp_path / "there/coco/val/b.jpg").exists()
     assert {"report.html", "classes.png", "samples.jpg"} <= set(os.listdir(tmp_path / "out"))
+
+
+def test_over_ssh_the_work_is_done_on_the_cluster(login_node, archive, folder, tmp_path):  # noqa: F811
+    if not login_node.worker_only:
+        pytest.skip("hiding a folder from the login node needs `unshare --mount`")
+    bare_python = tmp_path / "python"
+    bare_python.write_text(f'#!/bin/sh\nexec {os.path.realpath(sys.executable)} -S "$@"\n')
+    bare_python.chmod(0o755)
+    cluster = SlurmCluster(work_dir=str(tmp_path / "work"), python=str(bare_python), **login_node.fields)
+    on_worker = Path(shutil.copy(archive, login_node.worker_only))
+
+    first = prepare_coco(on_worker, compute=cluster, output=tmp_path / "out")
+    assert Path(first.location).parent == tmp_path / "work/data"
+    assert contents(Path(first.location)) == contents(folder)
+    assert (tmp_path / "out/samples.jpg").exists()
+    assert len(list((tmp_path / "work/uploads").glob("*/*.tar"))) == 1
+
+    pack(on_worker, {name: data for name, data in contents(folder).items() if name != "coco/val/a.jpg"})
+    with pytest.raises(InvalidDataset, match=f"images missing from {first.location}"):
+        prepare_coco(on_worker, compute=cluster)
+    with pytest.raises(InvalidInput, match="Neither the worker nor the compute"):
+        prepare_coco("nowhere.tar", compute=cluster)
+
+
+def test_on_sagemaker_a_checked_archive_stays_one_object(aws, archive, folder):
+    block = aws.block()
+    dataset = prepare_coco(archive, compute=block)
+    assert block.backend().files.read([dataset.location]) == [archive.read_bytes()]
+    assert dataset.split("val").image_folder == Path("coco/val")
+
+    in_s3 = prepare_coco(dataset.location, compute=block)
+    assert (in_s3.location, "unchecked" in in_s3.warnings[0]) == (dataset.location, True)
+    with website() as site:
+        site.files["/coco.tar"] = archive.read_bytes()
+        fetched = prepare_coco(f"{site.url}/coco.tar", compute=block)
+    assert block.backend().files.read([fetched.location]) == [archive.read_bytes()]
+    with pytest.raises(InvalidInput, match="each job unpacks"):
+        unarchive(archive, compute=block)
+    with pytest.raises(InvalidInput, match="know an archive by its name"):
+        prepare_coco(archive.rename(archive.with_suffix("")), compute=block)
+
+
+def test_on_sagemaker_nothing_is_uploaded_of_a_bad_data_set(aws, folder):
+    (folder / "coco/val/a.jpg").unlink()
+    with pytest.raises(InvalidDataset):
+        prepare_coco(folder, compute=aws.block())
+    files = aws.block().backend().files
+    assert files.names(files.root) == []

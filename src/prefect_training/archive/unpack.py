@@ -21,6 +21,7 @@ from prefect_training.archive.sources import (
     Source,
     expected_digests,
     find_sources,
+    is_archive_name,
     normalised,
     short_hash,
     verify,
@@ -126,7 +127,9 @@ def download(location: str, folder: str, report: Report) -> str:
     with explained(folder), place.locked(report):
         for source in find_sources(location):
             fetched = source.fetch(place.downloads, report)
-            paths.append(path := os.path.join(folder, source.name.rpartition("/")[2] or "archive"))
+            name = source.name.rpartition("/")[2]
+            # Folders are searched for archives by name, though the content then decides the format.
+            paths.append(path := os.path.join(folder, name if is_archive_name(name) else "download.tar"))
             if not (os.path.exists(path) and os.path.samefile(fetched, path)):
                 with suppress(FileNotFoundError):
                     os.unlink(path)

@@ -56,8 +56,9 @@ def check_coco(path: str | os.PathLike[str], *, deep: bool = False) -> Report:
     """Check a folder or one annotation file, writing nothing. `deep` also decodes every image."""
     splits, files = find_splits(path), ImageFiles(deep)
     root = Path(os.path.abspath(os.path.expanduser(path)))
-    if root.is_file():
-        root = Path(os.path.commonpath([root.parent, splits[0].images]))
+    # Given only the annotations, the root is the folder that also holds the images.
+    folders = [root.parent if root.is_file() else root, *(s.images for s in splits if s.images.is_dir())]
+    root = Path(os.path.commonpath(folders))
     report = Report(str(root), [], [], [], [], [])
     if not splits:
         report.errors.append(

@@ -74,7 +74,11 @@ def ends_of(file: Path) -> str:
             data += stream.read()
     except OSError:
         return ""
-    return data.decode(json.detect_encoding(data), "replace")
+    encoding = json.detect_encoding(data)
+    text = data.decode(encoding, "replace")
+    # The cut between the two samples may split a character or two; more than that is another encoding.
+    is_legacy = encoding == "utf-8" and text.count("\ufffd") > 4 * (len(data) > SAMPLE)
+    return data.decode("cp1252", "replace") if is_legacy else text
 
 
 def looks_like_coco(file: Path) -> bool:
@@ -83,6 +87,8 @@ def looks_like_coco(file: Path) -> bool:
     if stem.startswith("image_info"):
         return False
     text = ends_of(file).lstrip()
+    if stem.startswith("labels_") and '"bbox"' not in text:  # Datumaro's labels for whole images.
+        return False
     if stem == "_annotations.coco" or (NAMED.fullmatch(stem) and not text.startswith("[")):
         return True
     keys = set(re.findall(r'"(images|annotations|categories|file_name|image_id)"\s*:', text))

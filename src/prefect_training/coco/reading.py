@@ -30,7 +30,9 @@ def read_document(path: Path) -> Document:
         try:
             data = data.decode(encoding).encode()
         except UnicodeError:
-            raise InvalidInput("it is not UTF-8 or UTF-16 text. Save it again as UTF-8.") from None
+            # What Python on Windows writes by default. A wrong guess shows up as missing images.
+            encoding = "cp1252" if encoding == "utf-8" else encoding
+            data = data.decode(encoding, "replace").encode()
     if quick := read_lazily(data):
         return Document(*quick, encoding)
 
