@@ -61,7 +61,7 @@ def prefect_server():
         yield url
         from prefect.logging.handlers import APILogHandler
 
-        APILogHandler.flush()
+        APILogHandler().flush()
 
 
 @pytest.fixture(scope="session")

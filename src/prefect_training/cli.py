@@ -1,4 +1,4 @@
-"""The `prefect-training` command. It imports only the subcommand asked for, so the light ones start at once."""
+"""The `prefect-training` command. It imports only the subcommand asked for, so light ones start at once."""
 
 import sys
 from importlib import import_module
