@@ -51,7 +51,7 @@ class Shims:
         draft = self.folder / "draft"
         draft.write_text(
             f'#!/bin/bash\nreal() {{ {real} "$@"; }}\n'
-            f'[[ $SLURM_JOB_ID ]] || echo "${{*//$\'\\n\'/ }}" >>"$0.calls"\n{body}\n'
+            f'[[ $SLURMD_NODENAME ]] || echo "${{*//$\'\\n\'/ }}" >>"$0.calls"\n{body}\n'
         )
         draft.chmod(0o755)
         draft.replace(self.folder / command)

@@ -23,7 +23,7 @@ if manner in ("pauses", "endless"):
 if manner == "finishes-when-warned":
     signal.signal(signal.SIGUSR1, lambda *_: os._exit(0))
 if manner == "exits-0-when-killed":
-    signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.5), os._exit(0)))
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 with checkpoint.open("a") as file:
     file.write("slot\\n")
 if manner.isdecimal():
@@ -61,6 +61,7 @@ def test_real_time_limits(slurm, tmp_path):
         (training(tmp_path, "ignores"), completed, 2),
         (training(tmp_path, "ignores", "chain-wide-ignores", nodes=2), completed, 2),
         (training(tmp_path, "exits-0-when-killed"), completed, 2),
+        (training(tmp_path, "exits-0-when-killed", "chain-wide-exits", nodes=2), completed, 2),
         (training(tmp_path, "finishes-when-warned"), completed, 1),
         (training(tmp_path, "endless", slots=2), timed_out, 2),
         (Job(name="chain-of-none", **limited), timed_out, 1),
@@ -80,11 +81,11 @@ def test_real_time_limits(slurm, tmp_path):
     assert [(r.state, slots_used(job.attempt)) for r, job in zip(results, jobs, strict=True)] == [
         (state, slots) for _, state, slots in cases
     ]
-    assert [result.attempt for result in results] == [1] * 8 + [2]
+    assert [result.attempt for result in results] == [1] * 9 + [2]
     assert "finished as 3 of 4" in log_of(results[1])
     assert "DUE TO TIME LIMIT" in log_of(results[2])
-    assert "all 2 slots are used up" in results[6].error
-    assert "reached its time limit" in results[7].error
+    assert "all 2 slots are used up" in results[7].error
+    assert "reached its time limit" in results[8].error
 
 
 @pytest.mark.parametrize("nodes", [1, 2])

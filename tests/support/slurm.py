@@ -47,6 +47,22 @@ class Cluster:
         assert not check or done.returncode == 0, f"{command}: {done.stdout}{done.stderr}"
         return done.stdout
 
+    @contextmanager
+    def without_controller(self):
+        self.daemons["slurmctld"].terminate()
+        self.daemons["slurmctld"].wait()
+        try:
+            yield
+        finally:
+            self._start("slurmctld", "slurmctld", "-D")
+            self._stack.callback(self._cancel_jobs)
+
+    def fail_node(self, node):
+        """Take a node down under its jobs, and bring it back."""
+        self.run("scontrol", "update", f"node={node}", "state=DOWN", "reason=test")
+        self.run("scontrol", "update", f"node={node}", "state=RESUME", check=False)  # It may be back already.
+        self._wait_until(lambda: "*" not in self.run("sinfo", "--noheader", f"--nodes={node}", "--format=%t"))
+
     def _new_port(self):
         while (port := free_port()) in self._ports:
             pass
@@ -111,7 +127,7 @@ class Cluster:
     def _shared_settings(self):
         return {"AuthInfo": f"socket={self.folder}/munge.sock", "SlurmUser": "root"}
 
-    def _configure(self, accounting_port, min_job_age):
+    def _configure(self, accounting_port, min_job_age, more_settings):
         host = socket.gethostname().partition(".")[0]
         settings = {
             **self._shared_settings(),
@@ -141,10 +157,11 @@ class Cluster:
             "MaxArraySize": 10001,
             "MaxJobCount": 50000,
             "MinJobAge": min_job_age,
+            **more_settings,
         }
         if accounting_port:
             settings |= {
-                "AccountingStorageEnforce": "associations",
+                "AccountingStorageEnforce": "associations,limits,qos",
                 "AccountingStorageHost": "127.0.0.1",
                 "AccountingStoragePass": self.folder / "munge.sock",
                 "AccountingStoragePort": accounting_port,
@@ -198,15 +215,16 @@ def require_slurm(accounting):
 
 
 @contextmanager
-def slurm_cluster(*, accounting=True, min_job_age=300):
-    """Run a cluster for the length of the block. It forgets a finished job after `min_job_age` seconds."""
+def slurm_cluster(*, accounting=True, min_job_age=300, **settings):
+    """Run a cluster for the length of the block. It forgets a finished job after `min_job_age` seconds, and
+    `settings` go into its slurm.conf."""
     require_slurm(accounting)
     with ExitStack() as stack:
         # pytest's own folders are too deep for the path of a Unix socket.
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-", ignore_cleanup_errors=True))
         cluster = Cluster(Path(folder), stack)
         accounting_port = cluster._new_port() if accounting else None
-        cluster._configure(accounting_port, min_job_age)
+        cluster._configure(accounting_port, min_job_age, settings)
         cluster._start_munge()
         if accounting:
             cluster._start_accounting(accounting_port)

@@ -17,7 +17,7 @@ if [[ $claim != *"\"job_id\": \"$job\""* || -e ${attempt}cancel || -e ${attempt}
   echo "Slurm job $part does nothing: its attempt has ended or belongs to another job."
   exit 1
 fi
-last= last_part= was_warned= warned= stopped= child=
+last= last_part= was_warned= warned= stopped= roused= child=
 [[ -e ${attempt}events ]] && while read -r _ kind of _; do
   [[ $last == completed ]] || last=$kind last_part=$of
   [[ $kind == warned ]] && was_warned=$of
@@ -43,17 +43,19 @@ esac
 [[ $last ]] && echo "Continuing in Slurm job $part."
 """
 
-# A trap runs at once only while the shell is in `wait`, which it interrupts.
+# A trap runs at once only while the shell is in `wait`, which it interrupts. A command may answer Slurm's
+# SIGTERM with status 0 before this shell has had its own, but every process gets SIGCONT first.
 _RUN = r"""
 note started
 (trap - INT QUIT; . "${attempt}sh") &
 child=$!
 while interrupted=; wait "$child"; code=$?; [[ $interrupted ]] && ((code > 128)); do :; done
+[[ $roused && ! $stopped ]] && sleep 1
 """
 
-# Slurm may signal the step before this shell, so a death by signal is not yet a failure.
+# Slurm may signal the step before this shell, so an end that looks like the script's own may not be.
 _ASK_IF_STOPPED = r"""
-((code)) && [[ ! $stopped ]] && case $(state_of "$part") in
+[[ ! $stopped && ($code != 0 || $warned) ]] && case $(state_of "$part") in
   RUNNING) ;;
   "") [[ $warned ]] && ((code > 128)) && stopped=1 ;;
   *) stopped=1 ;;
@@ -155,7 +157,7 @@ class Batch:
 
     def _traps(self) -> list[str]:
         """Slurm signals every process when it stops a job, but only this shell when it warns one."""
-        actions = {"TERM": "stopped=1; note stopped"}
+        actions = {"CONT": "roused=1", "TERM": "stopped=1; note stopped"}
         if signal := self.request.warning_signal:
             notes = "warned=1; note warned; " if self.request.continues else ""
             actions[signal] = f'{notes}kill -s {signal} "$child" 2>/dev/null'

@@ -20,7 +20,7 @@ _PASSING = re.compile(
     r"|authentication error|persistent connection|Unable to create job record",
     re.IGNORECASE,
 )
-_GONE = re.compile(r"Invalid job id|already (finished|complet)|no longer pending", re.IGNORECASE)
+_DENIED = re.compile(r"denied|Invalid user", re.IGNORECASE)
 
 
 class SubmitLimit(TransientError):
@@ -112,7 +112,8 @@ class Client:
         status, stdout, stderr = self._run(command)
         if status < 0 or (status and _PASSING.search(stderr)):
             raise TransientError(f"{command[0]} did not get through: {_words(stdout, stderr)}.")
-        if status and not _GONE.search(stdout + stderr):
+        # Other errors say that the job has ended, or that it was released but cannot start. Polls show both.
+        if status and _DENIED.search(stdout + stderr):
             raise TrainingError(f"`{' '.join(command)}` failed: {_words(stdout, stderr)}. Try it by hand.")
 
     def _run(self, command: list[str], stdin: str = "") -> tuple[int, str, str]:

@@ -43,6 +43,9 @@ def judge(claim: Claim, events: Sequence[Event], snapshot: Snapshot) -> JobStatu
     known, part = from_events(claim, events), current_part(claim, events)
     rows = {id: row for id in claim.parts if (row := _row(snapshot, id, claim.name))}
     active = [row for row in rows.values() if not row.state.ended]
+    if not events and any(row.held and row.reason == "BadConstraints" for row in active):
+        reason = f"no node has what it asks for (BadConstraints); check {claim.demands or 'its resources'}"
+        return JobStatus(claim.job_id, JobState.FAILED, reason)
     if (row := rows.get(part)) and not row.state.ended:
         return _active(known, row)
     if not events and active:
@@ -71,12 +74,12 @@ def judge(claim: Claim, events: Sequence[Event], snapshot: Snapshot) -> JobStatu
         reason = _explained(row.reason) if row.reason.startswith("Dependency") else "it had not started"
     elif state is JobState.LOST:
         reason = "neither squeue nor sacct knows it"
-    code = (last and last.exit_code) or (row and row.exit_code) or None
+    code = next((event.exit_code for event in events[:-3:-1] if event.exit_code), row and row.exit_code)
     return replace(
         known,
         state=state,
         reason=reason,
-        exit_code=0 if state is JobState.COMPLETED else code,
+        exit_code=0 if state is JobState.COMPLETED else code or None,
         node=(row and row.node) or known.node,
         seconds=max(known.seconds or 0, row.seconds or 0) if row and events else known.seconds,
     )

@@ -3,6 +3,7 @@
 import math
 import re
 import signal
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -81,16 +82,22 @@ class Request:
             return signal.Signals(int(match[1])).name.removeprefix("SIG")
         return match[1]
 
+    @property
+    def demands(self) -> str:
+        return self._fields((*_SIZES, "constraint", "nodelist", "exclude", "partition"))
+
     def explain_refusal(self, name: str, words: str) -> InvalidInput:
         suspects = next((names for cause, names in _BLAME.items() if re.search(cause, words, re.I)), None)
-        named = suspects or [option for option in self.options if f"--{option}" in words]
-        asked = [f"{self.origins[n]} (--{n}={self.options[n]})" for n in named if n in self.options]
         advice = "Check the job's resources and the block"
-        if asked:
-            advice = f"Check {', '.join(asked)}"
+        if asked := self._fields(suspects or [option for option in self.options if f"--{option}" in words]):
+            advice = f"Check {asked}"
         elif suspects:
             advice = f"No --{suspects[0]} was given; set it in the job's resources or in the block"
         return InvalidInput(f"Slurm refused {name}: {words}. {advice}.")
+
+    def _fields(self, names: Sequence[str]) -> str:
+        options = self.options
+        return ", ".join(f"{self.origins[n]} (--{n}={options[n]})" for n in names if n in options)
 
 
 def request_for(program: Program, resources: Resources, settings: SlurmSettings, folder: str) -> Request:

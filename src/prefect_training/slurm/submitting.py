@@ -118,8 +118,9 @@ class Submitter:
             self._lanes.popleft()
             self._lanes.append(job_id)
         ids = [f"{job_id}_{n + 1}" for n in range(len(attempts))] if len(attempts) > 1 else [job_id]
+        demands = request.demands
         offers = {
-            attempt: Claim(job_id=id, cluster=cluster, name=batch.name, slots=request.slots)
+            attempt: Claim(job_id=id, cluster=cluster, name=batch.name, slots=request.slots, demands=demands)
             for attempt, id in zip(attempts, ids, strict=True)
         }
         claims = self._claim(offers)
