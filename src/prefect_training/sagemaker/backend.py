@@ -48,6 +48,7 @@ class _Order(NamedTuple):
 class SageMakerBackend(Backend):
     label = "SageMaker"
     unpacks_in_job = True
+    keeps_its_nodes = False
     files: S3Files
 
     def __init__(
@@ -184,7 +185,8 @@ class SageMakerBackend(Backend):
         if isinstance(work, TuningRequest):
             request = work.completed(aws, attempt)
         else:
-            assert isinstance(training := work.program, Training)
+            training = work.program
+            assert isinstance(training, Training)
             definition = define(aws, self.files, training, self._materials.source(training), attempt)
             if isinstance(work, Tuning):
                 earlier = self.earlier_part(work, attempt)

@@ -1,4 +1,4 @@
-"""What SageMaker's toolkit starts on each node: it unpacks the data, then becomes the launcher.
+"""What SageMaker's toolkit starts on each node: it unpacks the data, then runs the launcher.
 
 A copy lies at the top of each bundle and runs on the container's Python, 3.9 or later.
 """
@@ -7,8 +7,11 @@ from __future__ import annotations
 
 import json
 import os
+import signal
+import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from typing import Any
 
 from prefect_training.errors import explained_exit
@@ -29,6 +32,10 @@ def data_in(folder: str, name: str, channel: dict[str, Any]) -> str:
     destination = os.path.join(tempfile.gettempdir(), "prefect-training-data", name)
     unpacked = unarchive([os.path.join(folder, archive) for archive in channel["archives"]], destination)
     print(*unpacked.warnings, unpacked, sep="\n", flush=True)
+    # Beside a single archive there may be strangers that only share the start of its S3 key.
+    for other in set() if channel["file"] else set(os.listdir(folder)) - set(channel["archives"]):
+        with suppress(FileExistsError):
+            os.symlink(os.path.join(folder, other), unpacked.path / other)
     return str(unpacked.path)
 
 
@@ -56,7 +63,17 @@ def main() -> None:
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [code, env.get("PYTHONPATH")]))
 
     launch = ["-m", "prefect_training.world.launch", "--processes", str(instructions["processes"])]
-    os.execv(sys.executable, [sys.executable, *launch, instructions["entry"], *sys.argv[1:]])
+    sys.exit(run([sys.executable, *launch, instructions["entry"], *sys.argv[1:]]))
+
+
+def run(command: list[str]) -> int:
+    launcher = subprocess.Popen(command)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda number, _: launcher.send_signal(number))
+    status = launcher.wait()
+    # Or the toolkit's next line, which starts with a date, would add its digits to an unfinished `loss=0.5`.
+    print(flush=True)
+    return status if status >= 0 else 128 - status
 
 
 if __name__ == "__main__":

@@ -113,13 +113,13 @@ def choose_machine(settings: Settings, resources: Resources, disk_gb: float) -> 
     local_disk = instance.disk_gb if instance else 0
     if local_disk and settings.volume_kms_key_id:
         raise InvalidInput(
-            f"volume_kms_key_id: {name} has a local disk, which AWS encrypts with a key of its own. Remove it."
+            f"volume_kms_key_id: {name} has a local disk, which AWS encrypts with its own key. Remove it."
         )
     largest_volume = local_disk or _LARGEST_VOLUME_GB
     ample = max(_SMALLEST_VOLUME_GB, math.ceil(disk_gb * 1.25) + _SPARE_GB)
     if not local_disk and settings.volume_size_gb and settings.volume_size_gb < disk_gb:
         raise InvalidInput(
-            f"volume_size_gb: {settings.volume_size_gb} GB cannot hold the data, which needs {disk_gb:,.1f} GB "
+            f"volume_size_gb: {settings.volume_size_gb} GB cannot hold the data's {disk_gb:,.1f} GB "
             f"once unpacked. Raise it to {min(ample, largest_volume)}, or leave it unset."
         )
     return Machine(name, min(settings.volume_size_gb or ample, largest_volume), recommended)

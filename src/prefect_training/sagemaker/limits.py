@@ -12,8 +12,15 @@ from prefect_training.sagemaker.aws import Aws, Json
 _MOST_RANGES = 30
 _MOST_HYPERPARAMETERS = 100
 _TYPES: dict[str, type | tuple[type, ...]] = {
-    "structure": Mapping, "map": Mapping, "list": (list, tuple), "string": str, "boolean": bool,
-    "integer": int, "long": int, "float": (int, float), "double": (int, float),
+    "structure": Mapping,
+    "map": Mapping,
+    "list": (list, tuple),
+    "string": str,
+    "boolean": bool,
+    "integer": int,
+    "long": int,
+    "float": (int, float),
+    "double": (int, float),
 }
 # What users call the request's fields.
 _SET_BY = {
@@ -148,7 +155,7 @@ def _range_conflicts(config: Json, ranges: dict[str, list[Json]], definition: Js
     if len(tuned) > _MOST_RANGES:
         yield f"{len(tuned)} parameters are tuned, and the most is {_MOST_RANGES}. Fix some of them."
     if (count := len(tuned) + len(static)) > _MOST_HYPERPARAMETERS:
-        yield f"There are {count} hyperparameters, and the most is {_MOST_HYPERPARAMETERS}. Put some in a file."
+        yield f"There are {count} hyperparameters, and the most is {_MOST_HYPERPARAMETERS}. Remove some."
     grid = 1
     for entry in tuned:
         name = entry["Name"]

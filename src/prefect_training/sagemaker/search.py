@@ -161,9 +161,10 @@ class Search:
         failed = [trial for trial in result.trials if trial.error]
         reason = job.status.reason.rstrip(".") if job.status else ""
         if _state(job) is JobState.CANCELLED:
+            resumes = isinstance(self._work, Tuning) and self._work.strategy != "grid"
             return (
-                f"{title} was stopped after {history.trials_spent} finished trials{reason and f': {reason}'}. "
-                "Run it again to go on."
+                f"{title} was stopped after {history.trials_spent} finished trials"
+                f"{reason and f': {reason}'}. Run it again to {'do the rest' if resumes else 'start over'}."
             )
         if _state(job) is JobState.COMPLETED and result.best:
             return ""

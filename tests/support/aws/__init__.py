@@ -1,6 +1,6 @@
 """AWS on one loopback port, for real boto3: moto's S3 and CloudWatch Logs, and a stand-in for SageMaker.
 
-`aws` is a fresh account for one test, with this process and its children pointed at it. `aws_server` lasts for
+`aws` is a fresh account for one test, with this process and its children pointed at it. `aws_server` is for
 the session; give its `env` to a worker that outlives a test. Both make blocks with `.block(**fields)`.
 """
 

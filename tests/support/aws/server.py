@@ -31,9 +31,9 @@ class Cloud:
         self._accounts = itertools.count()
         self._conditional_put = threading.Lock()
         self.env = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{self._server.port}", "AWS_DEFAULT_REGION": REGION}
-        session = boto3.Session(region_name=REGION)
+        self._session = boto3.Session(region_name=REGION)
         self.s3, self.logs, self.client = (
-            session.client(name, endpoint_url=self.env["AWS_ENDPOINT_URL"])
+            self._session.client(name, endpoint_url=self.env["AWS_ENDPOINT_URL"])
             for name in ("s3", "logs", "sagemaker")
         )
         self.sagemaker = None
@@ -60,7 +60,8 @@ class Cloud:
         self.sagemaker = StandIn(self, self._folder / str(number))
 
     def make_bucket(self, name, region=REGION):
-        self.s3.create_bucket(Bucket=name, CreateBucketConfiguration={"LocationConstraint": region})
+        s3 = self._session.client("s3", region, endpoint_url=self.env["AWS_ENDPOINT_URL"])
+        s3.create_bucket(Bucket=name, CreateBucketConfiguration={"LocationConstraint": region})
         return name
 
     def block(self, **fields):

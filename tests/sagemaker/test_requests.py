@@ -1,0 +1,236 @@
+"""What is sent, and what is refused before anything is."""
+
+import json
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from prefect_training import InvalidInput, Resources
+from prefect_training.jobs.records import Attempt
+from prefect_training.jobs.run import Run
+from prefect_training.sagemaker.definition import archives_in, disk_gb
+from prefect_training.sagemaker.instances import choose_machine, recommend
+from prefect_training.sagemaker.names import job_name
+from prefect_training.sagemaker.s3 import Data
+from prefect_training.sagemaker.settings import Settings
+from prefect_training.sagemaker.space import parameter_ranges, parameter_value
+from prefect_training.tuning.space import Categorical
+from tests.support.aws.server import ROLE
+
+KEY = "arn:aws:kms:eu-west-1:123456789012:key/1234"
+SCALARS = (
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()
+)
+
+
+def planned(aws, tuning, **block):
+    summary, _, request = aws.block(**block).plan_tuning(tuning, Run("key")).partition("\n\n")
+    return summary, json.loads(request)
+
+
+def tuning_name(name, identity="0123456789abcdef", number=1):
+    fields = {"kind": "Tuning", "scope": "", "folder": "", "fingerprint": ""}
+    return job_name(Attempt(name=name, identity=identity, number=number, **fields))
+
+
+def test_every_choice_reaches_the_request_and_the_dry_run_is_that_request(scripted, search, tune):
+    resources = {"nodes": 2, "cpus": 8, "time_limit": "90m"}
+    tuning = search(
+        {"env": {"MODE": "fast"}, "resources": resources, "data": {"rows": scripted.put("rows/a")[:-2]}},
+        space={"x": {"low": 1e-5, "high": 1.0, "log": True}, "depth": {"low": 2, "high": 9}},
+        seed=0,
+        max_time="2h",
+        max_parallel=2,
+        early_stopping=True,
+        labels={"data": "coco", "compute": "cpu", "algorithm": "resnet", "folds": 5},
+    )
+    block = {
+        "spot": True,
+        "kms_key_id": KEY,
+        "volume_kms_key_id": KEY,
+        "volume_size_gb": 77,
+        "hourly_price": 2,
+        "subnets": ["subnet-1"],
+        "security_group_ids": ["sg-1"],
+        "tags": {"team": "vision é"},
+    }
+    summary, request = planned(scripted, tuning, **block)
+    assert scripted.keys() == ["rows/a"]
+    result = tune(tuning, **block)
+    assert request.items() <= scripted.sagemaker.tuning_jobs[result.id].items()
+
+    config, definition = request["HyperParameterTuningJobConfig"], request["TrainingJobDefinition"]
+    assert re.fullmatch("coco-cpu-resnet-5-[0-9a-f]{10}", result.id)
+    assert (config["RandomSeed"], config["TrainingJobEarlyStoppingType"]) == (0, "Auto")
+    assert list(config["ResourceLimits"].values()) == [3, 2, 7200]
+    assert config["ParameterRanges"]["ContinuousParameterRanges"][0]["ScalingType"] == "Logarithmic"
+    assert definition["Environment"] == {"MODE": "fast"}
+    assert definition["EnableManagedSpotTraining"]
+    assert definition["CheckpointConfig"]["S3Uri"].endswith("/checkpoints")
+    assert definition["StoppingCondition"] == {"MaxRuntimeInSeconds": 5400, "MaxWaitTimeInSeconds": 10800}
+    assert list(definition["ResourceConfig"].values()) == ["ml.m5.2xlarge", 2, 77, KEY]
+    assert definition["OutputDataConfig"]["KmsKeyId"] == KEY
+    assert definition["VpcConfig"] == {"Subnets": ["subnet-1"], "SecurityGroupIds": ["sg-1"]}
+    assert definition["InputDataConfig"][0]["DataSource"]["S3DataSource"]["S3Uri"].endswith("/rows/")
+    assert {"Key": "team", "Value": "vision é"} in request["Tags"]
+    assert "2 x ml.m5.2xlarge (8 cores, 32 GB memory)" in summary
+    assert "8.0 instance-hours, costing 16.00" in summary
+    for key in scripted.keys("work/"):
+        assert scripted.s3.head_object(Bucket=scripted.bucket, Key=key)["SSEKMSKeyId"] == KEY
+
+
+@pytest.mark.parametrize("strategy", ["grid", "bayesian"])
+def test_ten_trials_of_three_combinations_are_settled_as_three(scripted, search, tune, strategy):
+    space = {"x": {"low": 1, "high": 3}} if strategy == "grid" else {"x": [1, 2, 3]}
+    result = tune(search(space=space, strategy=strategy, max_trials=10, max_parallel=10))
+    assert len(result.trials) == 3
+
+
+@pytest.mark.parametrize(
+    ("fields", "block", "words"),
+    [
+        ({"space": {"kind": list(range(31))}}, {}, "space.kind has 31 values"),
+        (
+            {"space": {"n": {"low": 1, "high": 10**9}}, "strategy": "grid"},
+            {},
+            "space.n has 1000000000 values",
+        ),
+        ({"space": {"kind": ["a" * 300, "b"]}}, {}, r"\[kind\].* 302 characters, and the most is 256"),
+        (
+            {"space": {f"p{n}": [1, 2] if n else {"low": 1, "high": 5} for n in range(31)}},
+            {},
+            "31 parameters",
+        ),
+        ({"space": {"x": [1, 2, 3, 4]}, "strategy": "grid"}, {}, "grid of x has 4 points"),
+        ({"training_fields": {"hyperparameters": {"text": "a" * 2500}}}, {}, r"\[text\] has 2502 characters"),
+        (
+            {"training_fields": {"hyperparameters": {f"p{n}": 1 for n in range(97)}}},
+            {},
+            "101 hyperparameters",
+        ),
+        (
+            {"training_fields": {"hyperparameters": {"sagemaker_program": "x"}}},
+            {},
+            "sagemaker_program is set",
+        ),
+        ({"training_fields": {"env": {"LONG": "a" * 513}}}, {}, r"\[LONG\] has 513 characters.*Change env"),
+        ({"training_fields": {"data": {"rows": "https://example.org/a.zip"}}}, {}, "cannot read from https"),
+        ({"training_fields": {"data": {"rows": "s3://no-such-bucket/a"}}}, {}, "Create the bucket"),
+        (
+            {"training_fields": {"resources": {"gpus": 2}}},
+            {"instance_type": "g5.2xlarge"},
+            "Use ml.g5.12xlarge",
+        ),
+        ({"max_time": "1m"}, {}, "the least is 120. Change max_time"),
+        ({"strategy": "hyperband"}, {}, "Set max_steps"),
+        ({}, {"spot": True, "max_wait": "1h"}, "max_wait.* at least the time limit"),
+        ({}, {"tags": {"team": "a&b"}}, r"Tags\[team\].Value must match"),
+        ({}, {"allowed_regions": ["us-east-1"]}, "eu-west-1 is not among the block's allowed_regions"),
+        ({}, {"region": "us-west-2"}, "output_uri: .* is in eu-west-1, and the job would run in us-west-2"),
+        ({}, {"output_uri": "s3://no-such-bucket"}, "There is no bucket no-such-bucket"),
+        ({}, {"image": "123456789012.dkr.ecr.us-east-1.amazonaws.com/a:1"}, "image: .* is in us-east-1"),
+        ({}, {"image": None, "pytorch_version": "9.9"}, "set pytorch_version or image"),
+        ({}, {"dockerfile": "/absent/Dockerfile", "base_image": "a"}, "cannot tell the base image"),
+        ({}, {"profile": "absent"}, r"profile \(absent\) could not be found"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refused_before_any_upload(aws, search, tune, fields, block, words):
+    with pytest.raises(InvalidInput, match=words):
+        tune(search(**fields), **block)
+    assert (aws.keys(), aws.sagemaker.tuning_jobs) == ([], {})
+
+
+def test_a_range_of_one_value_is_refused_by_name(search):
+    with pytest.raises(ValueError, match=r"(?s)space\.depth.*range is empty"):
+        search(space={"depth": {"low": 1, "high": 1}})
+
+
+def test_data_in_another_region_is_refused(aws, search, tune):
+    aws.s3.put_object(Bucket=aws.make_bucket("far-away", "us-west-2"), Key="rows", Body=b"1")
+    with pytest.raises(InvalidInput, match="s3://far-away/rows is in us-west-2"):
+        tune(search().on("s3://far-away/rows"))
+
+
+def test_with_no_region_anywhere_the_output_buckets_is_used(aws, search, monkeypatch):
+    monkeypatch.delenv("AWS_DEFAULT_REGION")
+    assert " in eu-west-1, as " in planned(aws, search())[0]
+
+
+def test_usual_quotas_and_unknown_instances_are_warnings(aws, search):
+    summary, _ = planned(aws, search(max_trials=800, max_parallel=11), instance_type="ml.z9.future")
+    assert summary.count("Warning") == 3
+    assert "has 4 GPUs for 1 of your" in planned(aws, search(), instance_type="ml.g5.12xlarge")[0]
+    assert "retiring ml.p3" in planned(aws, search(), instance_type="ml.p3.2xlarge")[0]
+
+
+def test_the_sdk_gives_the_image_for_the_region_and_the_instance(aws, search):
+    _, request = planned(aws, search({"resources": {"gpus": 1}}), image=None, pytorch_version="2.8")
+    image = request["TrainingJobDefinition"]["AlgorithmSpecification"]["TrainingImage"]
+    assert image.endswith(".dkr.ecr.eu-west-1.amazonaws.com/pytorch-training:2.8-gpu-py312")
+    assert all(call.startswith(("HEAD /", "PUT /")) for call in aws.calls)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "gigabytes", "name"),
+    [
+        *[(0, 1, "ml.m5.xlarge"), (0, 20, "ml.m5.2xlarge"), (0, 5000, "ml.m5.4xlarge")],
+        *[
+            (1, 1, "ml.g5.2xlarge"),
+            (1, 700, "ml.g5.8xlarge"),
+            (2, 1, "ml.g5.12xlarge"),
+            (8, 1, "ml.p4d.24xlarge"),
+        ],
+    ],
+)
+def test_the_recommendation_follows_the_gpus_and_the_data(gpus, gigabytes, name):
+    assert recommend(Resources(gpus=gpus), gigabytes).name == name
+
+
+@pytest.mark.parametrize(
+    ("block", "resources", "words"),
+    [
+        ({"instance_type": "ml.g5.2xlarge"}, {"gpus": 1}, "needs 500 GB of disk.*Use ml.g5.4xlarge"),
+        ({"volume_size_gb": 400}, {}, "400 GB cannot hold"),
+        ({"volume_kms_key_id": KEY}, {"gpus": 1}, "has a local disk"),
+        ({}, {"gpus": 16}, "has 16 GPUs. Resources are per node"),
+    ],
+)
+def test_an_instance_that_cannot_hold_the_job_is_refused(block, resources, words):
+    archive = Data("s3://bucket/coco.tar", {"coco.tar": 250 * 10**9}, "")
+    settings = Settings(role_arn=ROLE, output_uri="s3://bucket", **block)
+    with pytest.raises(InvalidInput, match=words):
+        choose_machine(settings, Resources(**resources), disk_gb(archive))
+
+
+@pytest.mark.parametrize(
+    ("names", "unpacked"),
+    [
+        (["train2017.zip", "val2017.zip", "README"], ["train2017.zip", "val2017.zip"]),
+        (["train2017.zip", "train2017/1.jpg"], []),
+        (["shard-000.tar", "shard-001.tar"], []),
+        (["resnet.pth.tar"], []),
+    ],
+)
+def test_what_counts_as_archives_to_unpack(names, unpacked):
+    assert archives_in(Data("s3://bucket/data/", dict.fromkeys(names, 1), "")) == unpacked
+
+
+def test_long_names_keep_their_hash_and_every_label():
+    first, second = (tuning_name("a" * 40 + end, identity=end * 64) for end in "12")
+    assert (first, second) == ("a" * 21 + "-1111111111", "a" * 21 + "-2222222222")
+    assert tuning_name("coco2017-multigpu-efficientnet-5fold", number=2) == "coco-mult-effi-5fol-0123456789-2"
+
+
+@given(st.text(), st.integers(1, 10**4))
+def test_any_name_fits(name, number):
+    assert re.fullmatch("(?=.{1,32}$)[a-z0-9]+(-[a-z0-9]+)+", tuning_name(name, number=number))
+
+
+@given(st.lists(SCALARS | st.lists(SCALARS, max_size=3), min_size=1, max_size=5, unique_by=json.dumps))
+def test_any_categorical_value_comes_back_as_it_was(values):
+    choices = Categorical(values=values)
+    (sent,) = parameter_ranges({"p": choices}, grid=False)["CategoricalParameterRanges"]
+    assert json.dumps([parameter_value(text, choices) for text in sent["Values"]]) == json.dumps(values)
