@@ -8,7 +8,8 @@ import pytest
 
 from prefect_training import world
 from prefect_training.world.group import choose
-from tests.support.processes import BIN, free_port
+from prefect_training.world.network import reserve_port
+from tests.support.processes import BIN
 from tests.support.ranks import LAUNCH, PROBE, finish, output_of, probed, run, start
 
 
@@ -62,7 +63,7 @@ def test_a_lone_process_gets_a_group_and_leaves_nothing_behind():
 
 
 def test_a_time_out_names_the_address_and_what_to_check(monkeypatch):
-    port = free_port()
+    port = reserve_port()
     for name, value in {"RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}.items():
         monkeypatch.setenv(name, str(value))
     with (
@@ -82,7 +83,7 @@ def test_all_reduce_under_torchrun():
         BIN / "torchrun",
         "--nproc-per-node=2",
         "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
+        f"--master-port={reserve_port()}",
     ]
     assert [r["launcher"] for r in probed(output_of(*torchrun, *PROBE[1:]))] == ["torchrun"] * 2
 
@@ -114,7 +115,7 @@ with world.init() as w:
 
 def test_once_per_node_runs_once_shares_its_result_and_spreads_its_failure(tmp_path):
     (tmp_path / "once.py").write_text(ONCE)
-    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserve_port())}
     job |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
     nodes = [
         start(*LAUNCH, "--processes", count, "once.py", env=job | {"RANK": str(node)}, cwd=tmp_path)

@@ -6,7 +6,8 @@ import textwrap
 import psutil
 import pytest
 
-from tests.support.processes import eventually, free_port
+from prefect_training.world.network import reserve_port
+from tests.support.processes import eventually
 from tests.support.ranks import LAUNCH, finish, output_of, run, start
 
 PRELUDE = "import json, os, pathlib, signal, sys, time\nrank = int(os.environ['RANK'])\n"
@@ -35,7 +36,7 @@ def started(count, entry):
 
 def on_nodes(counts, *arguments, nodes=None):
     job = {"WORLD_SIZE": str(nodes or len(counts)), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
-    job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserve_port())}
     return [
         start(*LAUNCH, "--processes", count, *arguments, env=job | {"RANK": str(node)})
         for node, count in enumerate(counts)
@@ -97,6 +98,21 @@ def test_uneven_nodes_number_their_ranks_in_order(script):
 def test_one_rank_for_each_gpu_by_default(script):
     log = output_of(*LAUNCH, script("print(rank)"), env={"CUDA_VISIBLE_DEVICES": "2,5,GPU-ab"})
     assert sorted(log.split()) == ["0", "1", "2"]
+
+
+@ANY_COUNT
+def test_the_master_port_is_kept_from_others_until_a_server_wants_it(script, count):
+    entry = script("""
+        import socket
+        address = "127.0.0.1", int(os.environ["MASTER_PORT"])
+        if rank == 0:
+            try:
+                socket.socket().bind(address)
+            except OSError:
+                print("held")
+            socket.create_server(("" if sys.platform == "darwin" else address[0], address[1]))
+    """)
+    assert output_of(*LAUNCH, "--processes", count, entry) == "held\n"
 
 
 def test_lines_stay_whole_and_unprefixed(script):

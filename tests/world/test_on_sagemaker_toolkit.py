@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from tests.support.processes import BIN, free_port
+from prefect_training.world.network import reserve_port
+from tests.support.processes import BIN
 from tests.support.ranks import finish, probed, start
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux answers on 127.0.0.2")
@@ -51,7 +52,7 @@ def host(base, name, groups, program, env, **flags):
 
 def test_all_reduce_across_the_hosts_of_an_instance_group(tmp_path):
     groups = {"loaders": ["127.0.0.3"], "trainers": ["127.0.0.1", "127.0.0.2"]}
-    env = {"MASTER_PORT": str(free_port())}
+    env = {"MASTER_PORT": str(reserve_port())}
     hosts = [
         host(tmp_path / name, name, groups, TOOLKIT, env, sagemaker_distribution_instance_groups=["trainers"])
         for name in groups["trainers"]
@@ -65,7 +66,7 @@ def test_all_reduce_across_the_hosts_of_an_instance_group(tmp_path):
 
 def test_all_reduce_under_the_toolkits_torchrun(tmp_path):
     flags = {"sagemaker_torch_distributed_enabled": True, "sagemaker_mpi_num_of_processes_per_host": 2}
-    env = {"PET_MASTER_PORT": str(free_port())}
+    env = {"PET_MASTER_PORT": str(reserve_port())}
     status, log = finish(host(tmp_path, "localhost", {"all": ["localhost"]}, WITH_TORCHRUN, env, **flags))
     assert status == 0, log
     assert [report["launcher"] for report in probed(log)] == ["torchrun"] * 2

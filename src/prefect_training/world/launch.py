@@ -23,7 +23,7 @@ from prefect_training.world import entry as entries
 from prefect_training.world.detection import LOCAL_VARIABLE, detect
 from prefect_training.world.group import RENDEZVOUS_SECONDS
 from prefect_training.world.model import World, WorldError
-from prefect_training.world.network import free_port, interface_variables, reachable
+from prefect_training.world.network import interface_variables, reachable, reserve_port
 from prefect_training.world.script_mode import count_cpus, count_gpus, node_variables
 
 
@@ -87,7 +87,7 @@ def main(argv: list[str] | None = None) -> None:
             processes = options.processes or count_gpus(os.environ) or 1
             node = node._replace(launcher="prefect-training")
             if node.nodes == 1 and not os.environ.get("MASTER_PORT"):
-                node = node._replace(master_port=free_port())
+                node = node._replace(master_port=reserve_port())
             if node.nodes > 1 or processes > 1:
                 supervise(node, processes, options)
 

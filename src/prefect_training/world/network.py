@@ -1,7 +1,7 @@
 """Turns what the launcher said into an address and interface that can be used."""
 
 import os
-from contextlib import closing
+import sys
 
 from prefect_training.world.model import LOOPBACK, World
 
@@ -27,12 +27,20 @@ def interface_variables(world: World) -> dict[str, str]:
     return {name: os.environ.get(name) or interface for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
 
 
-def free_port() -> int:
-    from _socket import socket  # The module around it would add a sixth to a lone rank's start-up.
+def reserve_port() -> int:
+    """A port that the kernel gives to nobody else while this process lives, though torch may listen on it.
 
-    with closing(socket()) as probe:
-        probe.bind((LOOPBACK, 0))
-        return int(probe.getsockname()[1])
+    Merely finding a free one is not enough: torch takes seconds to load, and a busy machine reuses it.
+    """
+    import _socket  # The module around it would add a sixth to a lone rank's start-up.
+
+    holder = _socket.socket()
+    holder.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
+    # BSD lets two sockets share a port only if their addresses differ.
+    holder.bind(("" if sys.platform == "linux" else LOOPBACK, 0))
+    port = int(holder.getsockname()[1])
+    holder.detach()
+    return port
 
 
 def rendezvous_advice(world: World) -> str:
