@@ -90,7 +90,8 @@ def _slow_nodes(speed: Values, own_noise: Values, margin: float) -> Iterator[tup
         residuals = np.concatenate([own - np.median(own), others - np.median(others)])
         # Few values cannot afford a robust estimate.
         scatter = spread(residuals) if len(residuals) > 20 else float(np.std(residuals, ddof=2))
-        weight = math.sqrt(1 / len(own) + 1 / len(others))
+        # A median is a quarter noisier than a mean, unless it is of two values.
+        weight = math.sqrt(sum((1.57 if len(group) > 2 else 1) / len(group) for group in (own, others)))
         by_chance = weight * max(
             scatter * deviations(len(speed), len(residuals) - 2),
             _median(own_noise[links]) * deviations(len(speed)),
