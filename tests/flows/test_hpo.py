@@ -4,6 +4,8 @@ import os
 import re
 import signal
 import subprocess
+import sys
+import tarfile
 
 import psutil
 import pytest
@@ -78,3 +80,15 @@ def test_the_run_page_gets_progress_the_leaderboard_and_the_plots(tmp_path):
     assert "synthetic" in report
     assert report.count("data:image/png") == 2
     assert 100 in [artifact.data for artifact in artifacts if artifact.type == "progress"]
+
+
+def test_the_example_on_real_coco_gives_weights_that_reproduce_their_score(shared_data, tmp_path):
+    with tarfile.open(tmp_path / "coco.tar", "w") as tar:
+        tar.add(shared_data / "coco/tiny_coco", "coco")
+    output = tmp_path / "out"
+    best = hpo(data=str(tmp_path / "coco.tar"), max_trials=2, output=str(output)).best
+    assert len(rows(output)) == 2
+    assert {"history.png", "parameters.png", "report.html"} <= {path.name for path in output.iterdir()}
+    evaluate = ["-m", "prefect_training.example.train", "--data", tmp_path / "coco.tar", "--evaluate"]
+    printed = subprocess.check_output([sys.executable, *evaluate, output / "model"], text=True)
+    assert float(re.search(r"val_accuracy=(\S+)", printed)[1]) == best.value
