@@ -88,7 +88,7 @@ def commands(archive, out):
         peers["unzip"] = ["unzip", "-q", archive, "-d", out]
     else:
         peers["GNU tar"] = ["tar", "-xf", archive, "-C", out]
-    return {"cp": ["cp", archive, out], **peers, "ours": [*OURS, archive, out]}
+    return {**peers, "cp": ["cp", archive, out], "ours": [*OURS, archive, out]}
 
 
 def run_fresh(command, out, expected_files):
@@ -114,11 +114,13 @@ def compare(folder, rounds):
         archive, out = make_archive(folder / f"coco.{suffix}", 10_000, 160_000), folder / "out"
         os.sync()
         times = {name: [] for name in commands(archive, out)}
-        for turn in range(rounds):
-            for name, command in commands(archive, out).items():
-                # A tool that took twice as long as bsdtar cannot be the fastest peer, so it runs once.
-                if name == "ours" or not turn or times[name][0] < 2 * times["bsdtar"][0]:
-                    times[name].append(run_fresh(command, out, 10_000)[0])
+        # Each tool's runs come together, so that it meets memory as it left it. On a virtual machine, the
+        # first touch of a page can cost more than all the rest.
+        for name, command in commands(archive, out).items():
+            for turn in range(rounds):
+                if name != "ours" and turn >= 2 and min(times[name]) > 2 * max(times["bsdtar"]):
+                    break  # Far from being the best peer.
+                times[name].append(run_fresh(command, out, 10_000)[0])
         repeat = statistics.median(measure([*OURS, archive, out])[0] for _ in range(3))
         median = {name: statistics.median(values) for name, values in times.items()}
         fastest = min(seconds for name, seconds in median.items() if name not in ("ours", "cp"))
