@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from prefect.exceptions import MissingContextError
 from prefect.logging import get_logger, get_run_logger
+from pydantic import HttpUrl
 
 from prefect_training.blocks.compute import Compute
 from prefect_training.errors import InvalidInput
@@ -38,6 +39,11 @@ class SageMaker(Compute, Settings):
 
     _block_type_name = "SageMaker"
     _block_type_slug = "sagemaker"
+    # The logo of prefect-aws's blocks.
+    _logo_url = HttpUrl(
+        "https://cdn.sanity.io/images/3ugk85nk/production/"
+        "d74b16fe84ce626345adf235a47008fea2869a60-225x225.png"
+    )
 
     def backend(self) -> SageMakerBackend:
         from prefect_training.sagemaker.backend import SageMakerBackend

@@ -3,12 +3,13 @@
 from typing import Annotated, Any, cast
 
 from prefect.blocks.core import Block
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, GetJsonSchemaHandler
 
 from prefect_training.blocks.compute import Compute
 from prefect_training.blocks.local import LocalMachine
 from prefect_training.errors import InvalidInput
 from prefect_training.jobs.config import validated
+from prefect_training.jobs.forms import Schema, form_field
 
 
 def _kinds() -> dict[str, type[Compute]]:
@@ -25,6 +26,9 @@ def _from_fields(given: Any) -> Any:
     """A block that was passed as an object comes back from the server as its fields."""
     if not isinstance(given, dict):
         return given
+    if len(given) == 1 and isinstance(picked := next(iter(given.values())), Compute):
+        # From a picker, whose reference Prefect has loaded by now.
+        return picked
     if saved_id := given.get("_block_document_id"):
         # The saved block has the secrets; the fields have asterisks.
         return Block.load_from_ref(saved_id)
@@ -33,11 +37,45 @@ def _from_fields(given: Any) -> Any:
     return validated(kind, given, "compute")
 
 
+def _picker(slug: str, kind: type[Compute]) -> Schema:
+    """The reference goes under its slug: from a bare one, "Copy to new run" cannot tell which tab to open."""
+    saved = {"title": "Saved block", "type": "object", "block_type_slug": slug}
+    return {
+        "title": kind.get_block_type_name(),
+        "type": "object",
+        "properties": {slug: saved},
+        "required": [slug],
+        # Refused, so that an empty picker does not start the run on some other compute.
+        "default": {},
+    }
+
+
+class _Tabs:
+    def __get_pydantic_json_schema__(self, core_schema: Any, handler: GetJsonSchemaHandler) -> Schema:
+        given = "A block, its fields or a reference to it, as a program gave it. See the JSON view."
+        return {
+            "anyOf": [
+                {"title": "Worker", "type": "null", "description": "The machine that runs the flow."},
+                *(_picker(slug, kind) for slug, kind in _kinds().items()),
+                {"title": "By name", "type": "string", "description": "Such as slurm-cluster/NAME."},
+                {"title": "From code", "type": "object", "minProperties": 1, "description": given},
+            ]
+        }
+
+
 ComputeChoice = Annotated[
     Compute | str | None,
     BeforeValidator(_from_fields),
-    Field(title="Compute", description="A saved block, or its slug/name. This machine if unset."),
+    _Tabs(),
+    form_field(title="Compute", description="Where the jobs run."),
 ]
+
+
+def name_compute(choice: Compute | str | None) -> str:
+    """What a person calls it; empty for the default."""
+    if isinstance(choice, Compute):
+        return choice._block_document_name or choice.get_block_type_name()
+    return (choice or "").strip().rpartition("/")[2]
 
 
 def load_compute(choice: Compute | str | None) -> Compute:

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
+from urllib.parse import urlsplit
 
 from prefect.blocks.core import Block
-from pydantic import ConfigDict, Field, model_validator
+from prefect.settings import get_current_settings
+from pydantic import ConfigDict, Field, HttpUrl, model_validator
 
 from prefect_training.errors import InvalidInput
 from prefect_training.jobs.description import unknown_field
+from prefect_training.jobs.forms import Schema, tidy_form
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
+
+    from prefect.client.schemas.objects import BlockType
 
     from prefect_training.jobs.backend import Backend
     from prefect_training.jobs.run import Run
@@ -26,6 +31,21 @@ class Compute(Block, ABC):
     """A place where work runs. Its methods serve the tasks; programs call the tasks."""
 
     model_config = ConfigDict(hide_input_in_errors=True)
+
+    # Fields that lead the block's form. The rest follow as they were declared.
+    first_in_form: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def model_json_schema(cls, *args: Any, **kwargs: Any) -> Schema:
+        return tidy_form(super().model_json_schema(*args, **kwargs), cls.first_in_form)
+
+    @classmethod
+    def _to_block_type(cls) -> BlockType:
+        """A server on this machine may have no internet, so there the logo is the icon that it serves."""
+        block_type, ui = super()._to_block_type(), urlsplit(get_current_settings().ui_url or "")
+        if ui.hostname in ("127.0.0.1", "localhost", "::1"):
+            block_type.logo_url = HttpUrl(f"{ui.scheme}://{ui.netloc}/ico/android-chrome-192x192.png")
+        return block_type
 
     @model_validator(mode="before")
     @classmethod
@@ -57,6 +77,12 @@ class Compute(Block, ABC):
 
 class ShellCompute(Compute, ABC):
     """A place that runs shell scripts, where a search is an Optuna study of jobs."""
+
+    # The logo of Prefect's own process worker.
+    _logo_url = HttpUrl(
+        "https://raw.githubusercontent.com/PrefectHQ/prefect/"
+        "420d0d6a78bb6df1fc18bcf188fdad43c1d22ea9/assets/block-logos/process.png"
+    )
 
     python: str | None = Field(
         None,

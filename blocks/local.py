@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from prefect.settings import get_current_settings
@@ -12,6 +13,11 @@ from prefect_training.jobs.description import Text
 
 if TYPE_CHECKING:
     from prefect_training.local.backend import LocalBackend
+
+
+def workspace() -> Path:
+    """Where deployed runs work, and leave their outputs, unless they are given another folder."""
+    return get_current_settings().home / "training" / "workspace"
 
 
 class LocalMachine(ShellCompute):
@@ -27,6 +33,7 @@ class LocalMachine(ShellCompute):
 
     _block_type_name = "Local Machine"
     _block_type_slug = "local-machine"
+    first_in_form = ("work_dir", "max_jobs", "gpus")
 
     work_dir: Text | None = Field(
         None,

@@ -32,6 +32,7 @@ class SlurmCluster(ShellCompute, SlurmSettings):
 
     _block_type_name = "Slurm Cluster"
     _block_type_slug = "slurm-cluster"
+    first_in_form = ("work_dir", "host", "ssh_options", "python", "setup", "time_limit")
 
     @classmethod
     def from_yaml(cls, path: str | Path, **fields: Any) -> Self:

@@ -7,7 +7,6 @@ from typing import Annotated, Literal
 
 from prefect import flow
 from prefect.settings import get_current_settings
-from pydantic import Field
 
 from prefect_training.benchmarks.history import History, check_name, find_baseline
 from prefect_training.benchmarks.measurement import Measurement
@@ -17,40 +16,52 @@ from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
 from prefect_training.errors import InvalidInput
 from prefect_training.flows.common import DryRun, Key, Output, begin, summarise
+from prefect_training.flows.naming import named_after
 from prefect_training.jobs.config import read_yaml, validated
+from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.identity import digest
 from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.tasks import compare_benchmarks, load_benchmarks, measure_cluster, plot_benchmarks
 from prefect_training.tasks.command_line import run_command
 from prefect_training.tasks.runs import current_run
 
-What = Annotated[Measurement | None, Field(title="Measurement", description="Two local processes if unset.")]
+What = Annotated[
+    Measurement | None, form_field(title="Measurement", description="Two local processes if unset.")
+]
 Results = Annotated[
     list[str] | str | None,
-    Field(title="Existing results", description="Files or folders on the worker, in place of measuring."),
+    form_field(
+        title="Existing results", description="Files or folders on the worker, in place of measuring."
+    ),
 ]
 Baseline = Annotated[
     str | None,
-    Field(title="Baseline", description="A saved name, or a path of results. The previous run if unset."),
+    form_field(
+        title="Baseline", description="A saved name, or a path of results. The previous run if unset."
+    ),
 ]
-SaveAs = Annotated[str | None, Field(title="Save as", description="Make this run the baseline of this name.")]
+SaveAs = Annotated[
+    str | None, form_field(title="Save as", description="Make this run the baseline of this name.")
+]
 HistoryFolder = Annotated[
     str | None,
-    Field(title="History folder", description="Keeps each run's table. One in Prefect's home if unset."),
+    form_field(title="History folder", description="Keeps each run's table. One in Prefect's home if unset."),
 ]
-Threshold = Annotated[float, Field(title="Threshold", description="How much worse counts: 0.1 is 10%.")]
-Fail = Annotated[bool, Field(title="Fail on regression", description="After the report is written.")]
-ImageFormat = Annotated[Literal["png", "svg"], Field(title="Image format")]
-BatchSize = Annotated[int, Field(title="Batch size", description="Of existing results in the copy format.")]
+Threshold = Annotated[float, form_field(title="Threshold", description="How much worse counts: 0.1 is 10%.")]
+Fail = Annotated[bool, form_field(title="Fail on regression", description="After the report is written.")]
+ImageFormat = Annotated[Literal["png", "svg"], form_field(title="Image format")]
+BatchSize = Annotated[
+    int, form_field(title="Batch size", description="Of existing results in the copy format.")
+]
 NodeNames = Annotated[
     list[str] | None,
-    Field(
+    form_field(
         title="Node names", description="Of nodes 0, 1 and so on, where existing results only number them."
     ),
 ]
 
 
-@flow(name="benchmark", flow_run_name="cluster benchmark")
+@flow(name="benchmark", flow_run_name=named_after("benchmark", "results", otherwise="the cluster"))
 def benchmark(
     measurement: What = None,
     results: Results = None,

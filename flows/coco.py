@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Annotated
 
 from prefect import flow
-from pydantic import Field
 
 from prefect_training.archive import Limits
 from prefect_training.archive.command import checksums
@@ -15,7 +14,9 @@ from prefect_training.blocks.compute import Compute
 from prefect_training.coco.dataset import CocoDataset
 from prefect_training.flows.common import DryRun, Key, Output, aligned, begin, summarise
 from prefect_training.flows.inputs import EXAMPLE, SYNTHETIC, choose_data
+from prefect_training.flows.naming import named_after
 from prefect_training.jobs.config import validated
+from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.resources import Resources
 from prefect_training.tasks.coco import plan_request, prepare_coco
 from prefect_training.tasks.command_line import run_command
@@ -24,22 +25,27 @@ from prefect_training.training.description import Training
 
 Data = Annotated[
     str | list[str] | None,
-    Field(title="Data", description="Archives, a folder, a URI, coco2017 or coco2017-val. Shapes if unset."),
+    form_field(
+        title="Data", description="Archives, a folder, a URI, coco2017 or coco2017-val. Shapes if unset."
+    ),
 ]
 Destination = Annotated[
-    str | None, Field(title="Destination", description="On the compute. In its work folder if unset.")
+    str | None, form_field(title="Destination", description="On the compute. In its work folder if unset.")
 ]
-Deep = Annotated[bool, Field(title="Deep check", description="Also decode every image.")]
+Deep = Annotated[bool, form_field(title="Deep check", description="Also decode every image.")]
 Checksums = Annotated[
-    str | dict[str, str] | None, Field(title="SHA-256", description="Of the only archive, or by file name.")
+    str | dict[str, str] | None,
+    form_field(title="SHA-256", description="Of the only archive, or by file name."),
 ]
-JobResources = Annotated[Resources | None, Field(title="Resources", description="If set, it runs as a job.")]
-MaxMembers = Annotated[int, Field(title="Most members")]
-MaxBytes = Annotated[int, Field(title="Most bytes", description="Once unpacked.")]
-MaxRatio = Annotated[float, Field(title="Most expansion", description="Unpacked size over packed size.")]
+JobResources = Annotated[
+    Resources | None, form_field(title="Resources", description="If set, it runs as a job.")
+]
+MaxMembers = Annotated[int, form_field(title="Most files to unpack")]
+MaxBytes = Annotated[int, form_field(title="Most bytes to unpack")]
+MaxRatio = Annotated[float, form_field(title="Most expansion", description="Unpacked size over packed size.")]
 
 
-@flow(name="coco", flow_run_name="COCO data set")
+@flow(name="coco", flow_run_name=named_after("prepare", "data", otherwise="drawn shapes"))
 def coco(
     data: Data = None,
     destination: Destination = None,

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Annotated
 
 from prefect import flow
-from pydantic import Field
 
 from prefect_training.archive.sources import is_remote, normalised
 from prefect_training.blocks.choice import ComputeChoice, load_compute
@@ -13,7 +12,9 @@ from prefect_training.blocks.compute import Compute
 from prefect_training.errors import InvalidInput
 from prefect_training.flows.common import DryRun, Key, Output, aligned, begin, summarise
 from prefect_training.flows.inputs import EXAMPLE, Data, choose_data, describe_data, leaving_out
+from prefect_training.flows.naming import named_after
 from prefect_training.jobs.config import located_in, read_yaml, validated
+from prefect_training.jobs.forms import form_field
 from prefect_training.tasks import download_best_model, prepare_coco, report_tuning, tune
 from prefect_training.tasks.command_line import run_command
 from prefect_training.tasks.runs import current_run
@@ -22,15 +23,19 @@ from prefect_training.tuning.description import Tuning
 from prefect_training.tuning.result import TuningFailed, TuningResult
 from prefect_training.tuning.wording import count_trials, describe_best, describe_choices
 
-Search = Annotated[Tuning | None, Field(title="Search", description="In place of a config file.")]
+Search = Annotated[
+    Tuning | None, form_field(title="Search", description="Describe it here, or name a config file below.")
+]
 Config = Annotated[
     str | None,
-    Field(title="Config file", description="A search as YAML, on the worker. The example if unset."),
+    form_field(title="Config file", description="A search as YAML, on the worker. The example if unset."),
 ]
-MaxTrials = Annotated[int | None, Field(title="Trials", description="Overrides the search's own budget.")]
+MaxTrials = Annotated[
+    int | None, form_field(title="Trials", description="Overrides the search's own budget.")
+]
 
 
-@flow(name="hpo", flow_run_name="hyperparameter search")
+@flow(name="hpo", flow_run_name=named_after("tune", "tuning", "config", otherwise="the example"))
 def hpo(
     tuning: Search = None,
     data: Data = None,

@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Annotated
 
 from prefect.settings import get_current_settings
-from pydantic import Field
 
 import prefect_training
 from prefect_training.archive.sources import without_secrets
 from prefect_training.jobs.config import literal_pattern
+from prefect_training.jobs.forms import form_field
 from prefect_training.tasks.runs import current_run
 from prefect_training.training.description import Training
 
@@ -17,7 +17,7 @@ SYNTHETIC = "The data is synthetic: drawn shapes in COCO's format. Pass --data t
 
 Data = Annotated[
     str | None,
-    Field(
+    form_field(
         title="Data",
         description="A COCO archive, folder or URI. If unset: the training's channels, or drawn shapes.",
     ),

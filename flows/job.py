@@ -6,14 +6,15 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 from prefect import flow
-from pydantic import Field
 
 from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
 from prefect_training.errors import InvalidInput
 from prefect_training.flows.common import DryRun, Key, aligned, say_how_to_resume, summarise
+from prefect_training.flows.naming import named_after
 from prefect_training.jobs.config import located_in, read_yaml, validated
 from prefect_training.jobs.disk import make_ignored_folder
+from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.job import Job
 from prefect_training.jobs.resources import Resources
 from prefect_training.jobs.states import JobResult
@@ -22,15 +23,19 @@ from prefect_training.tasks import run_job
 from prefect_training.tasks.command_line import run_command
 from prefect_training.tasks.runs import current_run
 
-Described = Annotated[Job | None, Field(title="Job", description="In place of a config file.")]
-Config = Annotated[str | None, Field(title="Config file", description="A job as YAML, on the worker.")]
+Described = Annotated[
+    Job | None, form_field(title="Job", description="Describe it here, or name a config file below.")
+]
+Config = Annotated[str | None, form_field(title="Config file", description="A job as YAML, on the worker.")]
 Output = Annotated[
     str | None,
-    Field(title="Output folder", description="On the worker. If unset, the output stays on the compute."),
+    form_field(
+        title="Output folder", description="On the worker. If unset, the output stays on the compute."
+    ),
 ]
 
 
-@flow(name="job", flow_run_name="job")
+@flow(name="job", flow_run_name=named_after("run", "job", "config", otherwise="a job"))
 def job(
     job: Described = None,
     compute: ComputeChoice = None,
@@ -144,7 +149,8 @@ def command(
         print(plan(chosen, load_compute(compute), key))
     else:
         # A flow's parameters are kept on the server, and the job's variables may be secrets.
-        as_flow = flow(name="job", flow_run_name="job", description=job.description)
+        run_name = named_after("run", otherwise=chosen.name)
+        as_flow = flow(name="job", flow_run_name=run_name, description=job.description)
         as_flow(lambda: run(chosen, load_compute(compute), output, key, dry_run=False))()
 
 

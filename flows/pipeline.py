@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 from prefect import flow
-from pydantic import Field
 
 from prefect_training import tasks
 from prefect_training.benchmarks.measurement import Measurement
@@ -16,7 +15,9 @@ from prefect_training.blocks.compute import Compute
 from prefect_training.flows import hpo, train
 from prefect_training.flows.common import DryRun, Key, Output, begin, summarise
 from prefect_training.flows.inputs import Data, choose_data
+from prefect_training.flows.naming import named_after
 from prefect_training.jobs.config import validated
+from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.resources import Resources
 from prefect_training.tasks.command_line import run_command
 from prefect_training.tasks.pipeline_report import PipelineResult, report_pipeline
@@ -29,24 +30,34 @@ from prefect_training.tuning.result import TuningResult
 from prefect_training.tuning.wording import describe_best, describe_params
 
 FinalResources = Annotated[
-    Resources | None, Field(title="Final training: resources", description="These override a trial's.")
+    Resources | None, form_field(title="Final training: resources", description="These override a trial's.")
 ]
 FinalHyperparameters = Annotated[
     dict[str, Any] | None,
-    Field(title="Final training: hyperparameters", description="Laid over the best, such as more epochs."),
+    form_field(
+        title="Final training: hyperparameters", description="Laid over the best, such as more epochs."
+    ),
 ]
 CheckNodes = Annotated[
-    int | None, Field(title="Nodes to check", description="As many as the final training has, if unset.")
+    int | None, form_field(title="Nodes to check", description="As many as the final training has, if unset.")
 ]
-CheckCluster = Annotated[bool, Field(title="Check the cluster", description="And leave out slow nodes.")]
-PrepareData = Annotated[bool, Field(title="Prepare the data", description="If off, it is used as it is.")]
-RunSearch = Annotated[bool, Field(title="Search", description="If off, the script's own defaults are used.")]
-TrainBest = Annotated[bool, Field(title="Train", description="If off, the best trial's model is fetched.")]
-FetchModel = Annotated[bool, Field(title="Fetch the model")]
-WriteReport = Annotated[bool, Field(title="Write the report")]
+CheckCluster = Annotated[bool, form_field(title="Check the cluster", description="And leave out slow nodes.")]
+PrepareData = Annotated[
+    bool, form_field(title="Prepare the data", description="If off, it is used as it is.")
+]
+RunSearch = Annotated[
+    bool, form_field(title="Run the search", description="If off, the script's own defaults are used.")
+]
+TrainBest = Annotated[
+    bool, form_field(title="Train the best", description="If off, the best trial's model is fetched.")
+]
+FetchModel = Annotated[bool, form_field(title="Fetch the model")]
+WriteReport = Annotated[bool, form_field(title="Write the report")]
 
 
-@flow(name="pipeline", flow_run_name="training pipeline")
+@flow(
+    name="pipeline", flow_run_name=named_after("tune and train", "tuning", "config", otherwise="the example")
+)
 def pipeline(
     tuning: hpo.Search = None,
     data: Data = None,

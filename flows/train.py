@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 from prefect import flow
-from pydantic import Field, JsonValue
+from pydantic import JsonValue
 
 from prefect_training import tasks
 from prefect_training.blocks.choice import ComputeChoice, load_compute
@@ -15,7 +15,9 @@ from prefect_training.blocks.compute import Compute
 from prefect_training.errors import InvalidInput
 from prefect_training.flows.common import DryRun, Key, Output, aligned, begin, summarise
 from prefect_training.flows.inputs import EXAMPLE, Data, choose_data, describe_data, leaving_out
+from prefect_training.flows.naming import named_after
 from prefect_training.jobs.config import located_in, read_yaml, validated
+from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.resources import Resources
 from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.tasks.command_line import run_command
@@ -25,23 +27,29 @@ from prefect_training.training.description import Training
 from prefect_training.training.model import Model, NoModel
 from prefect_training.training.result import TrainingResult
 
-Described = Annotated[Training | None, Field(title="Training", description="In place of a config file.")]
+Described = Annotated[
+    Training | None,
+    form_field(title="Training", description="Describe it here, or name a config file below."),
+]
 Config = Annotated[
     str | None,
-    Field(title="Config file", description="A training as YAML, on the worker. The example if unset."),
+    form_field(title="Config file", description="A training as YAML, on the worker. The example if unset."),
 ]
 MoreResources = Annotated[
-    Resources | None, Field(title="Resources", description="The fields set here override the training's.")
+    Resources | None,
+    form_field(title="Resources", description="The fields set here override the training's."),
 ]
 Hyperparameters = Annotated[
-    dict[str, Any] | None, Field(title="Hyperparameters", description="Override the training's.")
+    dict[str, Any] | None,
+    form_field(title="Hyperparameters", description='Such as {"epochs": 5}. They override its own.'),
 ]
 ProveWorld = Annotated[
-    bool, Field(title="Prove the world", description="First run a short all-reduce job on the same layout.")
+    bool,
+    form_field(title="Prove the world", description="First run a short all-reduce job on the same layout."),
 ]
 
 
-@flow(name="train", flow_run_name="training")
+@flow(name="train", flow_run_name=named_after("train", "training", "config", otherwise="the example"))
 def train(
     training: Described = None,
     data: Data = None,

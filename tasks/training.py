@@ -11,7 +11,7 @@ from prefect_training.training.model import Model, download
 from prefect_training.training.result import TrainingResult
 
 
-@training_task("train {training.name}")
+@training_task("train {training.label}")
 def train(
     training: Training, *, compute: Compute, key: str | None = None, timeout: float | None = None
 ) -> TrainingResult:
@@ -24,7 +24,7 @@ def train(
     return TrainingResult.of(job, backend)
 
 
-@training_task("download the model of {result.name}")
+@training_task("download the model")
 def download_model(result: TrainingResult, destination: str | Path, *, compute: Compute) -> Model:
     """Bring what a training saved in $SM_MODEL_DIR into a folder on the worker."""
     wanted = Model(

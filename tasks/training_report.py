@@ -13,7 +13,7 @@ _COLUMNS = 3
 _MOST_MARKERS = 40
 
 
-@training_task("report on {result.name}")
+@training_task("report on the training")
 def report_training(
     result: TrainingResult, model: Model | None, output: str | Path, *, note: str = ""
 ) -> Path:

@@ -44,7 +44,7 @@ class _Progress:
 
 def _tune_run_name(parameters: dict[str, Any]) -> str:
     tuning = parameters["tuning"]
-    return f"tune {tuning.title}" if isinstance(tuning, Tuning) else "tune"
+    return f"tune {tuning.label}" if isinstance(tuning, Tuning) else "tune from a raw request"
 
 
 def _budget(tuning: Tuning | Mapping[str, Any]) -> int:
@@ -89,7 +89,7 @@ def download_best_model(tuning: TuningResult | str, destination: str | Path, *, 
     return download(wanted, compute.backend().fetch_model)
 
 
-@training_task("report on {result.name}")
+@training_task("report on the search")
 def report_tuning(result: TuningResult, model: Model | None, output: str | Path, *, note: str = "") -> Path:
     """Write result.json, trials.csv, the plots and report.html, and show them on the run's page."""
     # pandas and seaborn take seconds to import, and most tasks need neither.

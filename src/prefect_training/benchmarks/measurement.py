@@ -38,7 +38,7 @@ class Measurement(Description):
         (32 << 20,), min_length=1, title="Copy sizes", description="Sent between each pair, such as 64MiB."
     )
     all_reduce_sizes: tuple[Size, ...] = Field(
-        tuple(1024 * 4**step for step in range(8)), title="All-reduce sizes", description="None skips it."
+        tuple(1024 * 4**step for step in range(8)), title="All-reduce sizes", description="Skipped if empty."
     )
     warmup: int = Field(3, ge=0, title="Warm-up", description="Untimed repeats before the timed ones.")
     repeats: int = Field(15, ge=3, title="Repeats", description="The median of these counts.")

@@ -6,7 +6,9 @@ import re
 from collections.abc import Collection
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, GetJsonSchemaHandler, model_validator
+
+from prefect_training.jobs.forms import Schema, tidy_form
 
 
 def _as_text(value: object) -> object:
@@ -38,6 +40,12 @@ class Description(BaseModel):
 
     # Fields that can change without making this another piece of work.
     outside_identity: ClassVar[frozenset[str]] = frozenset()
+    # Fields that lead the run form. The rest follow as they were declared.
+    first_in_form: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> Schema:
+        return tidy_form(handler.resolve_ref_schema(handler(core_schema)), cls.first_in_form)
 
     @model_validator(mode="before")
     @classmethod

@@ -26,8 +26,10 @@ class Job(Program):
     the job's own folder. Files written to `$PREFECT_TRAINING_OUTPUT_DIR` are the job's output.
     """
 
+    first_in_form = ("name", "command", "script", "source", "resources", "env", "inputs")
+
     command: tuple[Text, ...] = Field(
-        (), title="Command", description="The program and its arguments. No shell reads them."
+        (), title="Command", description="The program and its arguments, one an item. No shell reads them."
     )
     script: Text | None = Field(
         None, title="Batch script", description="A file on the worker, in place of a command."

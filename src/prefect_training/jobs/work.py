@@ -35,6 +35,11 @@ class Work(Description):
         """What in the end runs on the machines."""
         raise NotImplementedError
 
+    @property
+    def label(self) -> str:
+        """What the names of flow runs and task runs call it."""
+        return self.name
+
 
 class Program(Work):
     """Work that is one program: where its files are, what it needs, and when it is tried again."""

@@ -31,6 +31,8 @@ class Located(Protocol):
 class Training(Program):
     """A script that follows SageMaker's script mode, and so runs unchanged on every back end."""
 
+    first_in_form = ("name", "script", "source", "hyperparameters", "data", "metrics", "resources", "env")
+
     name: Text = Field("train", min_length=1, title="Name", description="Shown in logs and in the scheduler.")
     script: Text = Field(
         min_length=1,
@@ -43,7 +45,7 @@ class Training(Program):
         description="What the job gets a snapshot of. The script's folder if unset.",
     )
     hyperparameters: dict[ParameterName, JsonValue] = Field(
-        {}, title="Hyperparameters", description="Passed as --name value, and in $SM_HPS."
+        {}, title="Hyperparameters", description='Such as {"epochs": 5}, passed as --epochs 5 and in $SM_HPS.'
     )
     data: dict[ChannelName, Text] = Field(
         {},
@@ -64,6 +66,10 @@ class Training(Program):
             if isinstance(value, float) and not abs(value) < float("inf"):
                 raise ValueError(f"{name} is {value}, which JSON cannot hold; quote it to pass it as text")
         return given
+
+    @property
+    def label(self) -> str:
+        return f"with {Path(self.script).name}" if self.name == "train" else self.name
 
     def on(self, dataset: Located | str | os.PathLike[str]) -> Self:
         """This training with `dataset` in its main channel."""

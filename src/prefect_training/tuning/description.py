@@ -36,20 +36,27 @@ class Tuning(Work):
 
     # So that a larger budget continues the same search.
     outside_identity: ClassVar[frozenset[str]] = frozenset({"max_trials", "max_time", "max_parallel"})
+    first_in_form = ("name", "space", "objective", "direction", "max_trials", "max_parallel", "max_time")
 
     name: Text = Field("tune", min_length=1, title="Name", description="Shown in logs and in the scheduler.")
     training: Training = Field(title="Training", description="What each trial runs.")
     space: dict[ParameterName, Range] = Field(
-        min_length=1, title="Search space", description="A range for each hyperparameter to tune."
+        min_length=1,
+        title="Search space",
+        description='Such as {"lr": {"low": 0.001, "high": 0.1, "log": true}, "optimizer": ["adam", "sgd"]}',
     )
-    objective: str = Field(min_length=1, title="Objective", description="The metric that ranks the trials.")
+    objective: str = Field(
+        min_length=1, title="Objective", description="The metric that ranks trials, printed as NAME=0.5."
+    )
     direction: Direction = Field(title="Direction", description="Whether lower or higher is better.")
     strategy: Strategy = Field("bayesian", title="Strategy")
     max_trials: int | None = Field(
         None, ge=1, title="Trials", description=f"{DEFAULT_TRIALS} if unset, or the whole grid."
     )
     max_time: Duration | None = Field(
-        None, title="Time budget", description="Trials still running after this long are stopped."
+        None,
+        title="Time budget",
+        description="Such as 2h or 11:00:00. Trials still running then are stopped.",
     )
     max_parallel: int = Field(1, ge=1, title="Parallel trials")
     seed: int | None = Field(
@@ -99,6 +106,10 @@ class Tuning(Work):
     def title(self) -> str:
         """What the search's name on the compute starts with."""
         return "-".join(self.labels if self.labels and self.name == "tune" else (self.name, *self.labels))
+
+    @property
+    def label(self) -> str:
+        return f"for {self.objective}" if self.title == "tune" else self.title
 
     @property
     def metric_patterns(self) -> dict[str, str]:

@@ -1,0 +1,59 @@
+"""Shaping JSON schemas so that Prefect's UI draws forms that a person can fill in."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import Field, GetJsonSchemaHandler
+
+Schema = dict[str, Any]
+
+_NULL = {"type": "null", "title": "Not set"}
+_TAB_TITLES = {"string": "Text", "integer": "Number", "number": "Number", "array": "List", "null": "Not set"}
+
+
+def form_field(*, title: str, description: str | None = None) -> Any:
+    """For a flow's parameter, in place of `Field`, whose title Prefect replaces with the parameter's name."""
+    field = Field(description=description, json_schema_extra={"title": title})
+    field.metadata.append(_NamedTabs())
+    return field
+
+
+def tidy_form(form: Schema, first: Sequence[str] = ()) -> Schema:
+    """Make each optional field one plain box, and put the fields in order, starting with `first`."""
+    fields = form.get("properties", {})
+    for position, name in enumerate(dict.fromkeys([*first, *fields])):
+        field = fields[name]
+        _name_tabs(field)
+        _unwrap_optional(field)
+        if field.get("type") == "object":
+            # The UI offers a JSON editor, and the models take shorthands that a schema would refuse.
+            field.pop("additionalProperties", None)
+        field["position"] = position
+    return form
+
+
+def _name_tabs(field: Schema) -> None:
+    """The UI shows a tab for each alternative, by default under Python's name for the type."""
+    for tab in field.get("anyOf", ()):
+        if tab.get("type") == "object" and "title" not in tab:
+            # In a tab, only a value without a type gets an editor.
+            tab.clear()
+            tab["title"] = "JSON"
+        elif title := _TAB_TITLES.get(tab.get("type")):
+            tab.setdefault("title", title)
+
+
+def _unwrap_optional(field: Schema) -> None:
+    """Prefect's server takes null for any field that has a type and no default, and is not required."""
+    match field.get("anyOf"):
+        case [{"type": str()} as value, null] if null == _NULL and "enum" not in value:
+            if field.get("default", "required") is None:
+                del field["anyOf"], field["default"]
+                field.update(value | field)
+
+
+class _NamedTabs:
+    def __get_pydantic_json_schema__(self, core_schema: Any, handler: GetJsonSchemaHandler) -> Schema:
+        field = handler(core_schema)
+        _name_tabs(field)
+        return field
