@@ -31,7 +31,9 @@ def run_until(step, work_lists, settings):
 
         return call
 
-    disk.create_whole = fatal(disk.create_whole, lambda path: "/work/jobs/" in path and path.rpartition("/")[2])
+    disk.create_whole = fatal(
+        disk.create_whole, lambda path: "/work/jobs/" in path and path.rpartition("/")[2]
+    )
     agent.run = fatal(agent.run, lambda words: (words[0] == "sbatch" or "release" in words) and words[0])
     run = Run(f"step-{step}")
     run.sleep = lambda seconds: die("waiting")

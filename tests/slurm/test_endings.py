@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from prefect_training import InvalidInput, Job, JobFailed, JobState, Ranks, Resources
+from prefect_training import InvalidInput, Job, JobFailed, JobState, Ranks, Resources, RetryPolicy
 from tests.slurm.helpers import assert_nothing_is_left, backend_in, log_of, queued, shown
 from tests.support.contract import execution, run
 from tests.support.processes import eventually
@@ -68,6 +68,13 @@ def test_a_killed_step_fails_the_job(slurm, backend, counter):
     slurm.run("scancel", "--signal=KILL", f"{handle.job_id}.0")
     with pytest.raises(JobFailed, match="was killed by SIGKILL"):
         run(backend, job)
+
+
+def test_a_step_that_is_said_to_be_out_of_memory_is_tried_with_more(backend, counter):
+    # Without cgroups Slurm cannot see it happen, so the job says what srun would.
+    then = "[ $SLURM_MEM_PER_NODE = 20 ] || { echo 'srun: error: n1: task 0: Out Of Memory'; exit 1; }"
+    job = counter.job(then, resources=Resources(memory="10M"), retry=RetryPolicy(memory_factor=2))
+    assert run(backend, job)[0].attempt == 2
 
 
 def test_the_pending_reason_is_shown_and_a_time_out_ends_the_wait(slurm, counter, tmp_path, caplog):

@@ -46,7 +46,7 @@ def test_several_programs_in_one_world(backend, ranks, tasks, expected):
 
 @pytest.mark.parametrize("second", [{"tasks": 3, "cpus": 6}, {"processes_per_node": 3, "cpus": 6}])
 def test_ranks_are_laid_over_the_groups_of_a_heterogeneous_job(backend, second):
-    groups = [Resources(gpus=1, partition="gpu-single"), Resources(exclude_nodes=["n1", "n2"], **second)]
+    groups = [Resources(gpus=1, partition="gpu-single"), Resources(options={"nodelist": "n3"}, **second)]
     seen = lines(backend, ranks=[says("a", 2), says("b")], groups=groups)
     assert list(map(" ".join, seen)) == ["0 a n1 1", "1 a n3 2", "2 b n3 2", "3 b n3 2"]
 

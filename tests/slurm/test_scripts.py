@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from prefect_training import Job, JobFailed, Ranks, Resources
+from prefect_training import Job, JobFailed, Ranks, Resources, Training
 from tests.slurm.helpers import backend_in, log_of, shown
 from tests.support.contract import execution, run
 from tests.support.processes import eventually
@@ -116,3 +116,13 @@ def test_what_a_stand_in_for_singularity_is_asked(slurm, tmp_path, monkeypatch, 
         *("--bind", str(tmp_path / "work"), "--bind", "/data:/d:ro", *["--bind", "/usr/local/cuda"] * gpus),
         *("my image.sif", "python3", "-V"),
     ]
+
+
+def test_a_training_in_an_image_is_told_the_first_nodes_address(slurm, tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/fit.py").touch()
+    (tmp_path / "apptainer").write_text('#!/bin/sh\necho "$MASTER_ADDR"\n')
+    (tmp_path / "apptainer").chmod(0o755)
+    backend = backend_in(tmp_path, setup=[f"PATH={tmp_path}:$PATH"], image="x.sif")
+    (result,) = run(backend, Training(script=tmp_path / "code/fit.py", resources=Resources(nodes=2)))
+    assert log_of(result).split() == ["127.0.0.1"] * 2

@@ -18,7 +18,6 @@ import threading
 import time
 from typing import IO, Any
 
-READY = b"prefect-training agent ready"
 # A connection can die without either end being told, and the locks must not stay with it.
 SILENCE_SECONDS = 60
 NOT_FOUND, TIMED_OUT = 127, -1000
@@ -29,7 +28,9 @@ _HIDDEN = re.compile(
     r"|(LOCAL_|GROUP_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(CUDA|ROCR)_VISIBLE_DEVICES"
 )
 # Sites set defaults with the last four, which any option on the command line outranks.
-_KEPT = re.compile(r"SLURM_(CONF|CONF_SERVER|JWT|MPI_TYPE)|SBATCH_(ACCOUNT|PARTITION|QOS|RESERVATION)")
+_KEPT = re.compile(
+    r"SLURM_(CONF|CONF_SERVER|CLUSTERS|JWT|MPI_TYPE)|SBATCH_(ACCOUNT|PARTITION|QOS|RESERVATION)"
+)
 _locks: "dict[str, IO[bytes]]" = {}
 
 
@@ -166,17 +167,14 @@ def serve() -> None:
     by_name: "dict[str, Any]" = {operation.__name__: operation for operation in operations}
     speaking, heard = threading.Lock(), [time.monotonic()]
 
-    def say(line: bytes) -> None:
-        with speaking:
-            sys.stdout.buffer.write(line + b"\n")
-            sys.stdout.buffer.flush()
-
     def answer(number: int, operation: str, arguments: "list[Any]") -> None:
         try:
             reply = [number, by_name[operation](*arguments), None]
         except Exception as error:
             reply = [number, None, str(error) or repr(error)]
-        say(json.dumps(reply).encode())
+        with speaking:
+            sys.stdout.buffer.write(json.dumps(reply).encode() + b"\n")
+            sys.stdout.buffer.flush()
 
     def listen() -> None:
         pieces = []
@@ -188,7 +186,6 @@ def serve() -> None:
                 if line.strip():
                     threading.Thread(target=answer, args=json.loads(line.decode()), daemon=True).start()
 
-    say(b"\n" + READY)
     listener = threading.Thread(target=listen, daemon=True)
     listener.start()
     while listener.is_alive() and time.monotonic() - heard[0] < SILENCE_SECONDS:

@@ -30,6 +30,13 @@ _FIND_APPTAINER = (
 )
 
 
+def _threads(program: Program, request: Request) -> object:
+    cpus = program.resources.cpus
+    if isinstance(program, Job):
+        return (cpus or program.threads) and request.options.get("cpus-per-task")
+    return cpus and max(1, cpus // program.resources.ranks_per_node)
+
+
 class SlurmBackend(ShellBackend):
     label = "Slurm"
 
@@ -104,12 +111,16 @@ class SlurmBackend(ShellBackend):
 
         # The warning must not kill a job that is still setting up.
         lines = ["trap '' USR1"] if request.continues else []
+        if threads := _threads(program, request):
+            lines.append(f"export OMP_NUM_THREADS={shlex.quote(str(threads))}")
         lines += [*launch.preamble, *([_FIND_APPTAINER] if container else [])]
         if not isinstance(program, Job):
             alone = request.options.get("nodes", "1") == "1"
             last = line_for(launch.command)
+            lines += [steps.FIND_FIRST_NODE] if container and not alone else []
             lines.append(f"exec {last}" if alone else f"exec {steps.ON_EACH_NODE} {last}")
         elif program.ranks or program.commands:
+            # With no command of its own, the launch holds only an `env` for unusual variables, if any.
             passed_on = launch.command
             ranks = steps.rank_lines(program, lambda words: line_for([*passed_on, *self.with_python(words)]))
             lines = [*ranks, *lines, *steps.srun_lines(program, submission.attempt.path("sh"))]
@@ -123,11 +134,9 @@ class SlurmBackend(ShellBackend):
             lines.append('export SLURM_SUBMIT_DIR="$PWD"')
         if request.origins.get("chdir", "base_dir") != "base_dir":
             lines.append(f"cd -- {shlex.quote(str(request.options['chdir']))} || exit")
-        if cpus := request.options.get("cpus-per-task"):
+        if (cpus := request.options.get("cpus-per-task")) and len(request.components) == 1:
             # For the job's own srun, which in some versions does not inherit it.
             lines.append(f"export SRUN_CPUS_PER_TASK={shlex.quote(str(cpus))}")
-            if "OMP_NUM_THREADS" not in job.env and (job.threads or job.resources.cpus):
-                lines.append('export OMP_NUM_THREADS="$SRUN_CPUS_PER_TASK"')
         return lines
 
     def _container(self, program: Program, request: Request) -> str:
@@ -136,6 +145,7 @@ class SlurmBackend(ShellBackend):
         image = (job and job.image) or self._settings.image
         if not image or (job and job.script):
             return ""
+        image = program.locate(image) if self.files.shared else image
         inputs = [self.files.staged_at(location) for location in program.input_locations().values()]
         binds = [self.files.root, *inputs, *self._settings.binds, *(job.binds if job else ())]
         words = ["--nv"] if request.gpus else []

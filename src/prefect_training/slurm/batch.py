@@ -36,7 +36,7 @@ case $last in
   failed) end_chain; exit 1 ;;
   started | warned | stopped)
     case $(state_of "$last_part") in
-      CANCELLED* | FAILED* | OUT_OF_ME*) end_chain; exit 1 ;;
+      COMPLETED* | CANCELLED* | FAILED* | OUT_OF_ME*) end_chain; exit 1 ;;
       "") [[ $last == stopped && $was_warned != "$last_part" ]] && { end_chain; exit 1; } ;;
     esac ;;
 esac
@@ -160,5 +160,6 @@ class Batch:
         actions = {"CONT": "roused=1", "TERM": "stopped=1; note stopped"}
         if signal := self.request.warning_signal:
             notes = "warned=1; note warned; " if self.request.continues else ""
-            actions[signal] = f'{notes}kill -s {signal} "$child" 2>/dev/null'
+            forward = f'{notes}kill -s {signal} "$child" 2>/dev/null'
+            actions[signal] = f"{actions[signal]}; {forward}" if signal in actions else forward
         return [f"trap {shlex.quote(f'interrupted=1; {action}')} {name}" for name, action in actions.items()]

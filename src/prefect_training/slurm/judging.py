@@ -53,7 +53,7 @@ def judge(claim: Claim, events: Sequence[Event], snapshot: Snapshot) -> JobStatu
 
     last = events[-1] if events else None
     state = row.state if row else _state_without_slurm(claim, events, snapshot)
-    if last and last.kind == "paused":
+    if last and last.kind == "paused" and state is not JobState.CANCELLED:
         state = JobState.TIMED_OUT
     if active and state in (*_NEXT_SLOT_FOLLOWS, JobState.LOST):
         waiting = _active(known, min(active, key=lambda row: row.state is JobState.PENDING))
@@ -62,7 +62,7 @@ def judge(claim: Claim, events: Sequence[Event], snapshot: Snapshot) -> JobStatu
 
     reason = ""
     if state is JobState.TIMED_OUT and claim.slots > 1:
-        if len({event.part for event in events}) < claim.slots:
+        if part != claim.parts[-1] and len({event.part for event in events}) < claim.slots:
             state, reason = JobState.CANCELLED, "its remaining slots were taken out of the queue"
         else:
             reason = f"all {claim.slots} slots are used up (raise resources.slots for more)"

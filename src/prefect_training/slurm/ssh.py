@@ -19,17 +19,19 @@ from typing import Any
 from prefect_training.errors import InvalidInput, TrainingError, TransientError
 from prefect_training.slurm import agent
 
-# A login shell, since that is where sites put Slurm and `module` on the PATH.
+# A login shell, since that is where sites put Slurm and `module` on the PATH. Python greets us with the
+# reply numbered 0, and nothing is sent before that, lest a login script read it.
 _REMOTE_COMMAND = (
     "exec bash -lc 'for python in /usr/bin/python3 python3 /usr/libexec/platform-python; do "
     'command -v $python >/dev/null && exec $python -Ic "import sys; source = sys.stdin.buffer; '
+    "print(chr(10), [0], flush=True); "
     "exec(source.read(int(source.readline())))\"; done; echo found no python3 >&2'"
 )
 # The first value of an option holds, so these come after the user's.
 _DEFAULTS = ("BatchMode=yes", "ConnectTimeout=20", "ServerAliveInterval=10", "RemoteCommand=none")
 _HOPELESS = re.compile(
     r"Could not resolve hostname(?!.*Temporary)|Permission denied|Host key verification failed|no python3"
-    r"|Too many authentication|Bad (configuration|port|owner)|(unknown|illegal) option|usage: ssh|SyntaxError"
+    r"|Too many authentication|Bad (configuration|port|owner)|(unknown|illegal) option|usage: ssh"
     r"|Can't open user config|hostname contains invalid"
 )
 _LOGIN_SECONDS = 120
@@ -61,13 +63,13 @@ class _Session:
         threading.Thread(target=self._listen, daemon=True).start()
 
     def open(self) -> None:
-        source = Path(agent.__file__).read_bytes()
-        self._send(b"%d\n%s" % (len(source), source))
         try:
             self._greeting.result(_LOGIN_SECONDS)
         except TimeoutError:
             self._ssh.kill()
             raise ConnectionError("the login did not finish") from None
+        source = Path(agent.__file__).read_bytes()
+        self._send(b"%d\n%s" % (len(source), source))
         threading.Thread(target=self._keep_alive, daemon=True).start()
 
     def call(self, operation: str, arguments: Sequence[object]) -> list[Any]:
@@ -95,7 +97,7 @@ class _Session:
             for line in self._ssh.stdout:
                 # Anything else is a login script's chatter, or a line that the drop cut short.
                 with suppress(ValueError, KeyError, TypeError):
-                    number, *reply = [0] if line.strip() == agent.READY else json.loads(line)
+                    number, *reply = json.loads(line)
                     self._waiting.pop(number).set_result(reply)
         with self._complaints as complaints:
             complaints.seek(0)

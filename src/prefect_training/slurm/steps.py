@@ -14,6 +14,12 @@ ON_EACH_NODE = (
     "--kill-on-bad-exit=0 --wait=30"
 )
 
+# A node's name need not be a host name, and inside an image there is no scontrol to ask.
+FIND_FIRST_NODE = r"""
+first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+export MASTER_ADDR=${MASTER_ADDR:-$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')}
+""".strip()
+
 # Fills the groups in order. Old versions say PACK for HET, and a group that named no tasks has one a node.
 _LAY_OUT = r"""
 of_group() { local het=$1_HET_GROUP_$group pack=$1_PACK_GROUP_$group; echo "${!het:-${!pack-}}"; }
