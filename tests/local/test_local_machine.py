@@ -4,9 +4,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from prefect_training import InvalidInput, Job, JobFailed, JobState, Resources, RetryPolicy
+from prefect_training import InvalidInput, Job, JobFailed, JobState, Resources, RetryPolicy, Training
 from prefect_training.local import process_tree
 from prefect_training.local.backend import LocalBackend
+from prefect_training.training.result import TrainingResult
 from tests.support.contract import execution, run
 from tests.support.processes import eventually
 
@@ -145,3 +146,18 @@ def test_a_batch_script_from_windows_runs(tmp_path):
     (tmp_path / "job.sh").write_bytes(b"\xef\xbb\xbf#!/bin/sh\r\n#SBATCH -t 5\r\necho fine\r\n")
     (result,) = run(machine(tmp_path), Job(name="windows", script=tmp_path / "job.sh"))
     assert Path(result.log).read_text() == "fine\n"
+
+
+def test_a_continued_training_keeps_the_metrics_of_its_earlier_attempts(tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/fit.py").write_text(
+        "import os, pathlib, time\n"
+        "saved = pathlib.Path(os.environ['PREFECT_TRAINING_CHECKPOINT_DIR'], 'saved')\n"
+        "if not saved.exists():\n"
+        "    print('loss=2'); saved.touch(); time.sleep(600)\n"
+        "print('loss=1')\n"
+    )
+    fields = {"resources": {"time_limit": "3s"}, "retry": {"time_limits": 5}, "metrics": {"loss": "loss=(.)"}}
+    supervisor = execution(machine(tmp_path))
+    (job,) = supervisor.run_all([Training(script=tmp_path / "code/fit.py", **fields)])
+    assert TrainingResult.of(job, supervisor.backend).history == {"loss": [2, 1]}

@@ -11,6 +11,8 @@ from prefect_training.jobs.run import Run
 from prefect_training.jobs.secrets import redact
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\0")
+# srun says this once for each node, which would push the cause out of a quote.
+_ECHO = re.compile(r"srun: error: .*: Exited with exit code \d+$")
 _LONGEST_LINE = 1 << 20
 _SHOWN_LINE_LENGTH = 500
 _QUOTED_LINES = 20
@@ -28,7 +30,7 @@ def _shown(lines: list[str], env: Mapping[str, str]) -> str:
 
 
 def quote_log(backend: Backend, attempt: Attempt, env: Mapping[str, str]) -> str:
-    lines = _decode(backend.log_tail(attempt))[-_QUOTED_LINES:]
+    lines = [line for line in _decode(backend.log_tail(attempt)) if not _ECHO.match(line)][-_QUOTED_LINES:]
     location = backend.log_location(attempt)
     return f"Last lines of {location}:\n{_shown(lines, env)}" if lines else f"Nothing is in {location}."
 

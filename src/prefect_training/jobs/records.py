@@ -78,6 +78,12 @@ class Attempt(Record):
     def checkpoints(self) -> str:
         return f"{self.folder}/checkpoints"
 
+    @property
+    def continued(self) -> list["Attempt"]:
+        """The attempts, oldest first, that the retry policy carried on into this one."""
+        first = self.number - len(self.retried)
+        return [self.model_copy(update={"number": number}) for number in range(first, self.number)]
+
     def path(self, suffix: str) -> str:
         return f"{self.folder}/{self.number}.{suffix}"
 

@@ -30,7 +30,8 @@ class TrainingResult(JobResult):
         assert job.result
         assert isinstance(job.work, Training)
         metrics = Metrics(job.work.metrics)
-        metrics.read(LogReader(backend, job.attempt).new_lines(ended=True))
+        for attempt in (*job.attempt.continued, job.attempt):
+            metrics.read(LogReader(backend, attempt).new_lines(ended=True))
         return cls(
             **dict(job.result),
             model=backend.model_location(job.attempt),

@@ -154,8 +154,8 @@ class Study:
             max_parallel=self._tuning.max_parallel,
         )
         for number, job in zip(numbers, jobs, strict=True):
-            self._jobs[number] = job
             self._running[number] = self._follow(number, job)
+            self._jobs[number] = job
         return True
 
     def _training(self, number: int, params: dict[str, JsonValue]) -> Training:
@@ -164,14 +164,16 @@ class Study:
         return training.model_copy(update={"name": f"{self._tuning.name[:28]}-trial-{number}"})
 
     def _follow(self, number: int, job: Tracked) -> _Running:
-        log = LogReader(self._backend, job.attempt)
-        return _Running(number, self._params[number], job, log, Metrics(self._tuning.metric_patterns))
+        metrics = Metrics(self._tuning.metric_patterns)
+        # A new attempt goes on from the checkpoint, so what the earlier ones printed still stands.
+        for attempt in job.attempt.continued:
+            metrics.read(LogReader(self._backend, attempt).new_lines(ended=True))
+        return _Running(number, self._params[number], job, LogReader(self._backend, job.attempt), metrics)
 
     def _look_at(self, trial: _Running) -> None:
         job = trial.job
         if trial.log.attempt != job.attempt:
-            # A new attempt continues from the checkpoint, so the metrics so far still stand.
-            trial.log = LogReader(self._backend, job.attempt)
+            trial = self._running[trial.number] = self._follow(trial.number, job)
         out_of_time = time.monotonic() > self._deadline
         if job.result or out_of_time or self._search.prunes:
             trial.metrics.read(trial.log.new_lines(ended=bool(job.result)))
