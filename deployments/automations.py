@@ -9,10 +9,10 @@ from prefect.events.schemas.automations import AutomationCore, EventTrigger, Pos
 
 from prefect_training.errors import InvalidInput
 from prefect_training.jobs.units import format_duration, parse_duration
+from prefect_training.tasks.watch import SHUTDOWN_MESSAGE
 
 TAG = "prefect-training"
 HEARTBEAT_SECONDS = 30
-SHUTDOWN_MESSAGE = "Runner is shutting down."
 # Three of Prefect's default heartbeats fit in this, which is what others' deployments with our tag send.
 _CRASH_AFTER = "10m"
 _SHORTEST_SILENCE = timedelta(seconds=45)

@@ -36,16 +36,28 @@ def default_pool() -> str:
     return str(read_yaml(FILE)["definitions"]["shared"]["work_pool"]["name"])
 
 
+def current_pool(client: SyncPrefectClient) -> str | None:
+    """The pool that an earlier `deploy` chose."""
+    entry = read_yaml(FILE)["deployments"][0]
+    found = _find(client, f"{load_flow_from_entrypoint(entry['entrypoint']).name}/{entry['name']}")
+    return found.work_pool_name if found else None
+
+
 def register_for_workers(
-    client: SyncPrefectClient, pool: str, folder: str | None, compute: str | None
+    client: SyncPrefectClient, pool: str, move: bool, folder: str | None, compute: str | None
 ) -> list[Registered]:
+    """New deployments go to `pool`; those that exist only if `move`."""
     project = read_yaml(FILE)
     steps = [{step: {"folder": folder} for step in project["pull"][0]}] if folder else project["pull"]
     registered = []
     for entry in project["deployments"]:
-        defaults = {"job_variables": entry["work_pool"]["job_variables"], "pull_steps": steps}
-        chosen = {"work_pool_name": pool} | ({"pull_steps": steps} if folder else {})
-        registered.append(_register(client, entry, entry["name"], compute, defaults, chosen))
+        first = {
+            "work_pool_name": pool,
+            "pull_steps": steps,
+            "job_variables": entry["work_pool"]["job_variables"],
+        }
+        chosen = ({"work_pool_name": pool} if move else {}) | ({"pull_steps": steps} if folder else {})
+        registered.append(_register(client, entry, entry["name"], compute, first, chosen))
     return registered
 
 
@@ -56,10 +68,10 @@ def register_for_serve(client: SyncPrefectClient, compute: str | None) -> list[R
 
 
 def _register(
-    client: SyncPrefectClient, entry: Fields, name: str, compute: str | None, defaults: Fields, chosen: Fields
+    client: SyncPrefectClient, entry: Fields, name: str, compute: str | None, first: Fields, chosen: Fields
 ) -> Registered:
-    """`chosen` and what follows from the code are always set. `defaults` and the entry's own settings are
-    set only when the entry is new or was edited, which its digest in `version` tells."""
+    """`chosen` and what follows from the code are always set, and `first` only in a new deployment. The
+    entry's own settings are set when it is new or was edited, which its digest in `version` tells."""
     flow = load_flow_from_entrypoint(entry["entrypoint"], use_placeholder_flow=False)
     found = _find(client, f"{flow.name}/{name}")
     wanted = {
@@ -69,9 +81,9 @@ def _register(
         "version": digest(entry)[:12],
     }
     if not found or found.version != wanted["version"]:
-        wanted |= defaults | _settings(entry, found)
+        wanted |= _settings(entry, found)
         wanted["description"] = entry.get("description", flow.description)
-    wanted |= chosen
+    wanted |= chosen if found else first
     if compute:
         wanted["parameters"] = wanted["parameters"] | {"compute": compute}
     if not found:

@@ -16,7 +16,7 @@ from prefect_training.tasks.command_line import run_command
 
 def command(
     *,
-    pool: str = catalogue.default_pool(),
+    pool: str | None = None,
     compute: str | None = None,
     folder: str | None = None,
     crash_after: str | None = None,
@@ -27,7 +27,7 @@ def command(
     Running it again changes nothing, and keeps what was edited in the UI.
 
     Args:
-        pool: The work pool. Created as a process pool if it does not exist.
+        pool: The work pool, created as a process pool if it does not exist. At first, training.
         compute: A saved block, as slurm-cluster/NAME, to be every deployment's default.
         folder: Where runs work on the worker; relative paths and outputs/ start there.
             At first, training/workspace in the worker's Prefect home.
@@ -37,12 +37,12 @@ def command(
     if folder and not folder.startswith(("/", "~")):
         raise InvalidInput(f"--folder {folder} is relative. Give its path on the worker, from / or ~.")
     chosen = automations.choose(crash_after, retries)
-    new_pool = _describe_pool(pool)
     with connected("try `prefect-training serve`, which can start one") as client:
+        used = _describe_pool(pool or catalogue.current_pool(client) or catalogue.default_pool())
         prepare(client, chosen, compute)
-        print(f"{_ensure_pool(client, new_pool):<11}work pool {pool}")
-        print(*catalogue.register_for_workers(client, pool, folder, compute), sep="\n")
-    print(f"\nStart a worker with: prefect worker start --pool {shlex.quote(pool)}")
+        print(f"{_ensure_pool(client, used):<11}work pool {used.name}")
+        print(*catalogue.register_for_workers(client, used.name, bool(pool), folder, compute), sep="\n")
+    print(f"\nStart a worker with: prefect worker start --pool {shlex.quote(used.name)}")
 
 
 def _describe_pool(name: str) -> WorkPoolCreate:

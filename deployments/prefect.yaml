@@ -20,6 +20,10 @@ definitions:
 deployments:
   - <<: *shared
     name: manual
+    entrypoint: prefect_training.flows.pipeline.pipeline
+
+  - <<: *shared
+    name: manual
     entrypoint: prefect_training.flows.hpo.hpo
 
   - <<: *shared

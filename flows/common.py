@@ -1,28 +1,30 @@
 """What the flows share: their common parameters, the output folder, and the closing summary."""
 
 import shlex
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
 from prefect.runtime import deployment
-from pydantic import Field
 
+from prefect_training.blocks.local import workspace
 from prefect_training.jobs.disk import make_ignored_folder
+from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.identity import digest, slug
 from prefect_training.tasks.runs import current_run
 
 Key = Annotated[
     str | None,
-    Field(
+    form_field(
         title="Key", description="Runs with the same key share their jobs. If unset, this run has its own."
     ),
 ]
 Output = Annotated[
     str | None,
-    Field(title="Output folder", description="On the worker. A new folder under outputs/ if unset."),
+    form_field(title="Output folder", description="On the worker. A new folder under outputs/ if unset."),
 ]
-DryRun = Annotated[bool, Field(title="Dry run", description="Show the choices and start nothing.")]
+DryRun = Annotated[bool, form_field(title="Dry run", description="Show the choices and start nothing.")]
 
 
 def say_how_to_resume(key: str | None) -> None:
@@ -36,11 +38,18 @@ def begin(flow_name: str, key: str | None, output: str | Path | None) -> Path:
     say_how_to_resume(key)
     run = current_run(key)
     if not output:
-        make_ignored_folder(Path("outputs").absolute())
+        make_output_folder("outputs")
         # Two keys must not share a folder just because they look alike as file names.
         name = run.scope if slug(run.scope) == run.scope else f"{slug(run.scope)}-{digest(run.scope)[:6]}"
         output = f"outputs/{flow_name}-{name}"
-    folder = Path(output).expanduser().absolute()
+    return make_output_folder(output)
+
+
+def make_output_folder(output: str | Path) -> Path:
+    """A relative path starts from the current folder, unless a worker will delete that after the run."""
+    here, temporary = Path.cwd(), Path(tempfile.gettempdir()).resolve()
+    doomed = any(up.parent == temporary and up.match("tmp*prefect") for up in (here, *here.parents))
+    folder = (workspace() if doomed else here) / Path(output).expanduser()
     make_ignored_folder(folder)
     return folder
 

@@ -8,9 +8,13 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 
 from prefect_training.errors import TransientError
+from prefect_training.tasks.tracebacks import shorten_our_errors
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+# On import, since a flow can fail before its first task.
+shorten_our_errors()
 
 
 def _is_transient(task: object, task_run: object, state: State[Any]) -> bool:

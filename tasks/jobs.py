@@ -69,6 +69,8 @@ def run_jobs(
 def submit_job(job: Job, *, compute: Compute, key: str | None = None) -> JobHandle:
     """Start a job, or find it if this scope already has it, and return without waiting.
 
+    Cancelling the flow run stops the job, whether or not anything is waiting for it.
+
     Example:
         ```python
         from prefect_training import Job

@@ -17,12 +17,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def eventually(condition, timeout=120):
+def eventually(condition, timeout=120, interval=0.05):
     """Return the first true value of `condition()`. The limit only ends a hang; it measures nothing."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {timeout} s"
-        time.sleep(0.05)
+        time.sleep(interval)
     return value
 
 

@@ -2,11 +2,16 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 from prefect_training.jobs.failures import RunCancelled
+
+if TYPE_CHECKING:
+    from prefect_training.jobs.backend import Backend
+    from prefect_training.jobs.tracked import Tracked
 
 _SLICE_SECONDS = 0.5
 
@@ -25,6 +30,12 @@ class Run:
     def wants_jobs_stopped(self, error: BaseException) -> bool:
         """Whether what ended a wait is a person's wish to stop, rather than a restart or a fault."""
         return isinstance(error, KeyboardInterrupt | RunCancelled)
+
+    def leave(self, jobs: "Sequence[Tracked]", backend: "Backend") -> None:
+        """These jobs go on with no supervisor, and should still stop if the run is cancelled."""
+
+    def take_up(self, jobs: "Sequence[Tracked]") -> None:
+        """These jobs have a supervisor again."""
 
     def how_to_resume(self) -> str:
         return f"Run again with the key {self.scope!r} to re-attach"

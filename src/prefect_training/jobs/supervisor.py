@@ -56,7 +56,9 @@ class Supervisor:
         for job in self._attempts.current(new):
             job.max_parallel = max_parallel
             self._jobs[job.attempt.identity] = job
-        return [self._jobs[identity] for identity in identities]
+        jobs = [self._jobs[identity] for identity in identities]
+        self.run.take_up(jobs)
+        return jobs
 
     def adopt(self, handle: JobHandle) -> Tracked:
         folder = handle.attempt.folder
@@ -65,7 +67,9 @@ class Supervisor:
         )
         if not latest:
             raise InvalidInput(f"{handle} is not on this compute. Pass the block that it was submitted to.")
-        return self._jobs.setdefault(handle.attempt.identity, Tracked(handle.work, latest[folder]))
+        job = self._jobs.setdefault(handle.attempt.identity, Tracked(handle.work, latest[folder]))
+        self.run.take_up([job])
+        return job
 
     def start(self, work: Work) -> JobHandle:
         with self.guard():
@@ -138,8 +142,11 @@ class Supervisor:
         write_off(self.backend.files, verdicts)
 
     def stop_all(self) -> None:
-        """Cancel everything, and stay a little to see it stop. Works while the run itself is stopping."""
-        if not (alive := self._unfinished()):
+        self.stop(self._unfinished())
+
+    def stop(self, alive: Sequence[Tracked]) -> None:
+        """Cancel the jobs, and stay a little to see them stop. Works while the run itself is stopping."""
+        if not alive:
             return
         self.run.log.warning(f"Cancelling {self._narrator.names(alive)}.")
         deadline = time.monotonic() + _STOP_WAIT_SECONDS
@@ -161,17 +168,24 @@ class Supervisor:
     @contextmanager
     def guard(self) -> Iterator[None]:
         """However the block is left, jobs stop only if a person wished it."""
+        self.run.raise_if_stopping()
+        stopped = False
         try:
             yield
         except BaseException as error:
             if self._unfinished() and self.run.wants_jobs_stopped(error):
                 self.stop_all()
+                stopped = True
             elif alive := [job for job in self._unfinished() if job.status]:
                 self.run.log.warning(
                     f"Left running: {self._narrator.names(alive)}. {self.run.how_to_resume()}, "
                     f"or stop with `prefect-training jobs cancel {alive[0].attempt.job_name}`."
                 )
             raise
+        finally:
+            # Also when a signal cuts the stopping short.
+            if not stopped:
+                self.run.leave(self._unfinished(), self.backend)
 
     def _unfinished(self) -> list[Tracked]:
         return [job for job in self._jobs.values() if not job.result]

@@ -1,0 +1,62 @@
+"""The real automations, against runs whose states the tests set as a worker would."""
+
+import pytest
+from prefect.states import Cancelled, Crashed, Failed, Pending, Running
+
+from prefect_training.deployments.automations import TAG
+from tests.deployments.lab import RETRIES
+
+pytestmark = pytest.mark.xdist_group("deployments")
+
+
+@pytest.fixture
+def new_run(lab):
+    def new_run(tag=TAG):
+        lab.client.create_deployment(lab.client.create_flow_from_name("unserved"), tag, tags=[tag])
+        return lab.run(f"unserved/{tag}")
+
+    return new_run
+
+
+@pytest.fixture
+def settle(new_run):
+    """Events are handled in order, so once a later crash has been retried, earlier ones have been seen."""
+
+    def settle():
+        run = new_run()
+        go_through(run, Running(), Crashed())
+        run.reaches("AwaitingRetry")
+
+    return settle
+
+
+def go_through(run, *states):
+    for state in (Pending(), *states):
+        run.set(state)
+
+
+def test_a_run_that_keeps_crashing_is_retried_a_bounded_number_of_times(new_run, settle):
+    run = new_run()
+    for _ in range(RETRIES):
+        go_through(run, Running(), Crashed())
+        run.reaches("AwaitingRetry")
+    go_through(run, Running(), Crashed())
+    settle()
+    assert (run.read().state_name, run.read().run_count) == ("Crashed", RETRIES + 1)
+
+
+def test_a_retry_that_cannot_even_start_is_not_retried(new_run, settle):
+    run = new_run()
+    go_through(run, Running(), Crashed())
+    run.reaches("AwaitingRetry")
+    go_through(run, Crashed())
+    settle()
+    assert (run.read().state_name, run.read().run_count) == ("Crashed", 1)
+
+
+def test_failures_cancels_and_other_peoples_runs_are_left_alone(new_run, settle):
+    endings = {new_run(): Failed(), new_run(): Cancelled(), new_run("theirs"): Crashed()}
+    for run, ending in endings.items():
+        go_through(run, Running(), ending)
+    settle()
+    assert [run.read().state_name for run in endings] == ["Failed", "Cancelled", "Crashed"]
