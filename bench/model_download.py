@@ -41,11 +41,11 @@ FETCH = "download.fetch(cloud, uri, folder / 'model')"
 
 # The label, the code, the model's size, and how many times to run it.
 CASES = [
-    ("boto3's download_file", BOTO3, LARGE, 5),
-    ("our transfer", TRANSFER, LARGE, 5),
+    ("boto3's download_file", BOTO3, LARGE, 3),
+    ("our transfer", TRANSFER, LARGE, 3),
     ("download_file, then tarfile", TARFILE, LARGE, 1),
-    ("our transfer, check and unpacking", FETCH, LARGE, 2),
-    ("the same", FETCH, SMALL, 2),
+    ("our transfer, check and unpacking", FETCH, LARGE, 1),
+    ("the same", FETCH, SMALL, 1),
 ]
 
 

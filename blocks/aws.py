@@ -77,9 +77,9 @@ class SageMaker(Compute, Settings):
         if not self.credentials:
             return new_session(self.profile)
         try:
-            from prefect_aws import AwsCredentials
+            from prefect_aws import AwsCredentials  # type: ignore[import-untyped]
 
-            saved: Any = AwsCredentials.load(self.credentials, _sync=True)  # type: ignore[call-arg]
+            saved = AwsCredentials.load(self.credentials, _sync=True)
         except ImportError:
             raise InvalidInput(
                 "credentials: an AwsCredentials block needs prefect-aws. Run `pip install prefect-aws`."

@@ -24,7 +24,7 @@ def choose_image(settings: Settings, region: str, instance_type: str) -> str:
 def _pytorch_image(region: str, instance_type: str, version: str | None) -> str:
     try:
         # Slow to import. This one function reads the SDK's own tables; it makes no call and no telemetry.
-        from sagemaker.core.image_uris import retrieve
+        from sagemaker.core.image_uris import retrieve  # type: ignore[import-untyped]
     except ImportError:
         raise InvalidInput(
             "Looking up AWS's PyTorch image needs the SageMaker SDK. "

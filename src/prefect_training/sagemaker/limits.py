@@ -75,7 +75,8 @@ def _conform(value: Any, shape: Any, path: str, problems: list[str]) -> Any:
         value = int(value)
     elif kind == "string" and type(value) in (int, float):
         value = str(value)
-    if not isinstance(value, _TYPES.get(kind, object)):
+    well_typed = isinstance(value, _TYPES.get(kind, object))
+    if not well_typed:
         complain(f"must be of type {kind}, not {type(value).__name__}")
         return value
     if fault := _breach(value, shape):

@@ -130,8 +130,8 @@ class StandIn:
             raise ServiceError(
                 "ResourceLimitExceeded",
                 f"The account-level service limit '{resources['InstanceType']} for training job usage' is "
-                f"{self.quota} Instances, with current utilization of {used} Instances and a request delta of "
-                f"{delta} Instances. Please use AWS Service Quotas to request an increase.",
+                f"{self.quota} Instances, with current utilization of {used} Instances and a request "
+                f"delta of {delta} Instances. Please use AWS Service Quotas to request an increase.",
             )
         if name.lower() in map(str.lower, jobs):
             raise ServiceError("ResourceInUse", f"A job named {name} already exists.")
