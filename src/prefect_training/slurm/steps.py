@@ -37,7 +37,8 @@ for ((group = 0; group < ${groups:-1} && (most == 0 || placed < most); group++))
   ((most && placed + size > most)) && size=$((most - placed))
   ((size < ${nodes:-1})) && nodes=$size
   ((placed += size))
-  steps+=(: "${which[@]}" --nodes="${nodes:-1}" --ntasks="$size" --cpus-per-task="${cpus:-1}" "${step[@]}")
+  steps+=(: "${which[@]}" --nodes="${nodes:-1}" --ntasks="$size" --cpus-per-task="${cpus:=1}")
+  steps+=("${step[@]}" "$cpus")
 done
 if ((placed < least)); then
   echo "The job has $least ranks, but its allocation has room for $placed. Ask for more tasks." >&2
@@ -82,7 +83,8 @@ def srun_lines(job: Job, script: str) -> list[str]:
 
 def rank_lines(job: Job, line_for: Callable[[Sequence[str]], str]) -> list[str]:
     """The start of the script, which is all that a rank runs."""
-    lines = [] if "OMP_NUM_THREADS" in job.env else ['export OMP_NUM_THREADS="${SLURM_CPUS_PER_TASK:-1}"']
+    # The threads come as an argument, since one group's SLURM_CPUS_PER_TASK leaks into the others.
+    lines = [] if "OMP_NUM_THREADS" in job.env else ['export OMP_NUM_THREADS="$2"']
     if job.commands:
         lines += [
             "worst=0",

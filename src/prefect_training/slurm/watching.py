@@ -47,12 +47,13 @@ class Watcher:
         self._settings = settings
         self._floor = settings.poll_interval.total_seconds()
         self._watched: dict[str, _Watched] = {}
+        self._last_polled: list[_Watched | None] = []
         self._read_all_at: dict[str, float] = {}
 
     def poll(self, attempts: Sequence[Attempt]) -> list[JobStatus | None]:
         keys = [attempt.path("") for attempt in attempts]
         self._meet([attempt for attempt, key in zip(attempts, keys, strict=True) if key not in self._watched])
-        jobs = [self._watched.get(key) for key in keys]
+        jobs = self._last_polled = [self._watched.get(key) for key in keys]
         by_cluster = defaultdict(list)
         for job in jobs:
             if job and not job.status.state.ended:
@@ -62,10 +63,11 @@ class Watcher:
         return [job.status if job else None for job in jobs]
 
     def has_heard_from_slurm(self) -> bool:
-        """Whether each status rests on more than files, or cannot for now."""
+        """Whether each status of the last poll rests on more than files, or cannot for now."""
         return all(
             job.status.state.ended or job.judged or self._controller.poller(job.claim.cluster).trouble
-            for job in self._watched.values()
+            for job in self._last_polled
+            if job
         )
 
     def _meet(self, attempts: Sequence[Attempt]) -> None:
