@@ -117,7 +117,7 @@ class Batch:
     def script(self) -> str:
         chained = self.request.slots > 1
         parts = [
-            "#!/usr/bin/env bash",
+            "#!/bin/bash",
             *self._identify(),
             *self._log(),
             _GUARD,
