@@ -1,6 +1,6 @@
 """`prefect-training unarchive` beside the system's tools, whole command against whole command.
 
-python bench/unarchive.py [--folder DIR] [--rounds N]     needs 5 GB, GNU tar, bsdtar and unzip
+python bench/unarchive.py [--folder DIR] [--rounds N]     needs 6 GB, GNU tar, bsdtar and unzip
 """
 
 import argparse

@@ -25,7 +25,7 @@ def read_document(path: Path) -> Document:
         data = path.read_bytes()
     except OSError as error:
         raise InvalidInput(f"it cannot be read ({error.strerror}). Check that it is there.") from None
-    encoding = json.detect_encoding(data)
+    encoding: str = json.detect_encoding(data)
     if not data.isascii() or encoding != "utf-8":
         try:
             data = data.decode(encoding).encode()
