@@ -72,7 +72,7 @@ class SageMaker(Compute, Settings):
         return read_history(find_job(self.backend().aws, name)).result
 
     def _session(self) -> Session:
-        from prefect_training.sagemaker.aws import new_session
+        from prefect_training.sagemaker.aws import explained, new_session
 
         if not self.credentials:
             return new_session(self.profile)
@@ -89,5 +89,6 @@ class SageMaker(Compute, Settings):
                 f"credentials: there is no saved block aws-credentials/{self.credentials}. "
                 "See `prefect block ls`."
             ) from None
-        session: Session = saved.get_boto3_session()
+        with explained(f"sign in with aws-credentials/{self.credentials}"):
+            session: Session = saved.get_boto3_session()
         return session

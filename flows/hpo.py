@@ -6,12 +6,18 @@ from typing import Annotated
 
 from prefect import flow
 
-from prefect_training.archive.sources import is_remote, normalised
 from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
 from prefect_training.errors import InvalidInput
 from prefect_training.flows.common import DryRun, Key, Output, aligned, begin, summarise
-from prefect_training.flows.inputs import EXAMPLE, Data, choose_data, describe_data, leaving_out
+from prefect_training.flows.inputs import (
+    EXAMPLE,
+    Data,
+    choose_data,
+    data_to_plan_with,
+    describe_data,
+    leaving_out,
+)
 from prefect_training.flows.naming import named_after
 from prefect_training.jobs.config import located_in, read_yaml, validated
 from prefect_training.jobs.forms import form_field
@@ -112,9 +118,8 @@ def plan(tuning: Tuning, data: str | None, compute: Compute, key: str | None) ->
         "Data": describe_data(data, tuning.training),
         "Compute": f"{compute.get_block_type_name()}, in {compute.backend().files.root}",
     }
-    # Where jobs unpack their own data, its size and place decide the request.
-    if data and compute.backend().unpacks_in_job and (data.startswith("s3://") or not is_remote(data)):
-        tuning = tuning.on(data if is_remote(data) else normalised(data)[0])
+    if location := data_to_plan_with(data, compute.backend()):
+        tuning = tuning.on(location)
     request = compute.plan_tuning(tuning, current_run(key))
     return f"Dry run: nothing was started.\n{aligned(choices)}\n\n{request}"
 

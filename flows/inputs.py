@@ -6,7 +6,8 @@ from typing import Annotated
 from prefect.settings import get_current_settings
 
 import prefect_training
-from prefect_training.archive.sources import without_secrets
+from prefect_training.archive.sources import is_remote, normalised, without_secrets
+from prefect_training.jobs.backend import Backend
 from prefect_training.jobs.config import literal_pattern
 from prefect_training.jobs.forms import form_field
 from prefect_training.tasks.runs import current_run
@@ -41,6 +42,13 @@ def choose_data(data: str | None, training: Training) -> tuple[str | None, str]:
         archive.parent.mkdir(parents=True, exist_ok=True)
         write_archive(archive)
     return str(archive), SYNTHETIC
+
+
+def data_to_plan_with(data: str | None, backend: Backend) -> str | None:
+    """Where jobs unpack their own data, its size and place decide the request, so a dry run looks at it."""
+    if data and backend.unpacks_in_job and (data.startswith("s3://") or not is_remote(data)):
+        return normalised(data)[0]
+    return None
 
 
 def leaving_out(training: Training, *locations: str | Path | None) -> Training:

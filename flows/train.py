@@ -14,7 +14,14 @@ from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
 from prefect_training.errors import InvalidInput
 from prefect_training.flows.common import DryRun, Key, Output, aligned, begin, summarise
-from prefect_training.flows.inputs import EXAMPLE, Data, choose_data, describe_data, leaving_out
+from prefect_training.flows.inputs import (
+    EXAMPLE,
+    Data,
+    choose_data,
+    data_to_plan_with,
+    describe_data,
+    leaving_out,
+)
 from prefect_training.flows.naming import named_after
 from prefect_training.jobs.config import located_in, read_yaml, validated
 from prefect_training.jobs.forms import form_field
@@ -128,6 +135,8 @@ def plan(training: Training, data: str | None, compute: Compute, key: str | None
         "Data": describe_data(data, training),
         "Compute": f"{compute.get_block_type_name()}, in {backend.files.root}",
     }
+    if location := data_to_plan_with(data, backend):
+        training = training.on(location)
     request = Supervisor(backend, current_run(key)).plan(training)
     return f"Dry run: nothing was started.\n{aligned(choices)}\n\n{request}"
 

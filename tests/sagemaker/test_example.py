@@ -9,7 +9,7 @@ import pytest
 
 from prefect_training.blocks import SageMaker
 from prefect_training.example.shapes import write_archive
-from prefect_training.flows import hpo
+from prefect_training.flows import hpo, train
 from tests.support.aws.server import ROLE
 
 pytestmark = pytest.mark.usefixtures("prefect_server")
@@ -32,6 +32,8 @@ def test_the_example_goes_from_a_local_archive_to_the_same_files_as_a_local_run(
     assert "pytorch-training:" in plan
     assert "unpacked on each node" in plan
     assert "24.0 instance-hours" in plan
+    train.main(["--data", "coco.tar", "--compute", "sagemaker/example", "--dry-run"])
+    assert "unpacked on each node" in capsys.readouterr().out
     assert (aws.keys(), aws.sagemaker.tuning_jobs) == ([], {})
 
     hpo.main([*flags, "--output", "cloud", "--compute", "sagemaker/example"])

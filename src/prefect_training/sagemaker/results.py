@@ -100,7 +100,7 @@ class TuningJob:
         return Trial(
             number=number,
             state=state,
-            params={key: parameter_value(text, self.space.get(key)) for key, text in tuned.items()},
+            params={key: parameter_value(text, self.space.get(key)) for key, text in sorted(tuned.items())},
             value=None if state == "failed" else value,
             metrics=metrics,
             job_id=name,
