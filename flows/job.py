@@ -10,10 +10,16 @@ from prefect import flow
 from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
 from prefect_training.errors import InvalidInput
-from prefect_training.flows.common import DryRun, Key, aligned, say_how_to_resume, summarise
+from prefect_training.flows.common import (
+    DryRun,
+    Key,
+    aligned,
+    make_output_folder,
+    say_how_to_resume,
+    summarise,
+)
 from prefect_training.flows.naming import named_after
 from prefect_training.jobs.config import located_in, read_yaml, validated
-from prefect_training.jobs.disk import make_ignored_folder
 from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.job import Job
 from prefect_training.jobs.resources import Resources
@@ -56,8 +62,7 @@ def run(job: Job, compute: Compute, output: str | None, key: str | None, dry_run
         return None
     compute.backend().check(job)
     say_how_to_resume(key)
-    if folder := output and Path(output).expanduser().absolute():
-        make_ignored_folder(folder)
+    folder = make_output_folder(output) if output else None
     result = run_job(job, compute=compute, key=key)
     if folder:
         compute.backend().files.fetch(result.output, folder)
