@@ -29,6 +29,8 @@ def _from_fields(given: Any) -> Any:
     if len(given) == 1 and isinstance(picked := next(iter(given.values())), Compute):
         # From a picker, whose reference Prefect has loaded by now.
         return picked
+    if given.keys() & _kinds():
+        raise ValueError("no block was picked; pick a saved one, or add one with the picker's Add button")
     if saved_id := given.get("_block_document_id"):
         # The saved block has the secrets; the fields have asterisks.
         return Block.load_from_ref(saved_id)
@@ -39,26 +41,30 @@ def _from_fields(given: Any) -> Any:
 
 def _picker(slug: str, kind: type[Compute]) -> Schema:
     """The reference goes under its slug: from a bare one, "Copy to new run" cannot tell which tab to open."""
-    saved = {"title": "Saved block", "type": "object", "block_type_slug": slug}
+    # The default fits no tab's schema, so an empty picker is refused and starts no run somewhere else.
+    saved = {"title": "Saved block", "type": "object", "block_type_slug": slug, "default": None}
     return {
         "title": kind.get_block_type_name(),
         "type": "object",
         "properties": {slug: saved},
         "required": [slug],
-        # Refused, so that an empty picker does not start the run on some other compute.
-        "default": {},
     }
 
 
 class _Tabs:
     def __get_pydantic_json_schema__(self, core_schema: Any, handler: GetJsonSchemaHandler) -> Schema:
-        given = "A block, its fields or a reference to it, as a program gave it. See the JSON view."
+        from_code = {
+            "title": "From code",
+            "type": "object",
+            "description": "A block's fields or a reference to it, as a program gave them. See the JSON view.",
+            "propertyNames": {"not": {"enum": list(_kinds())}},
+        }
         return {
             "anyOf": [
                 {"title": "Worker", "type": "null", "description": "The machine that runs the flow."},
                 *(_picker(slug, kind) for slug, kind in _kinds().items()),
                 {"title": "By name", "type": "string", "description": "Such as slurm-cluster/NAME."},
-                {"title": "From code", "type": "object", "minProperties": 1, "description": given},
+                from_code,
             ]
         }
 

@@ -91,7 +91,7 @@ class ShellCompute(Compute, ABC):
         "there are no set-up lines, else python3.",
     )
     setup: list[str] = Field(
-        [], title="Set-up lines", description="Shell lines run before each job, such as `module load cuda`."
+        [], title="Set-up lines", description="Shell lines run before each job, such as: module load cuda"
     )
 
     @abstractmethod

@@ -38,13 +38,13 @@ class LocalMachine(ShellCompute):
     work_dir: Text | None = Field(
         None,
         title="Work folder",
-        description="Holds jobs' records, logs and models. If unset, `training` in Prefect's home folder.",
+        description="Holds jobs' records, logs and models. If unset, training/ in Prefect's home folder.",
     )
     max_jobs: int | None = Field(
         None,
         ge=1,
         title="Jobs at once",
-        description="Among all runs with this work folder. One a core if unset.",
+        description="Among all runs with this work folder. One for each core if unset.",
     )
     gpus: list[Text] | None = Field(
         None, title="GPUs", description="The device ids to share out among jobs. All visible ones if unset."

@@ -8,7 +8,14 @@ from pydantic import Field, GetJsonSchemaHandler
 Schema = dict[str, Any]
 
 _NULL = {"type": "null", "title": "Not set"}
-_TAB_TITLES = {"string": "Text", "integer": "Number", "number": "Number", "array": "List", "null": "Not set"}
+_TAB_TITLES = {
+    "string": "Text",
+    "integer": "Number",
+    "number": "Number",
+    "array": "List",
+    "object": "In the JSON view",
+    "null": "Not set",
+}
 
 
 def form_field(*, title: str, description: str | None = None) -> Any:
@@ -34,13 +41,13 @@ def tidy_form(form: Schema, first: Sequence[str] = ()) -> Schema:
 
 def _name_tabs(field: Schema) -> None:
     """The UI shows a tab for each alternative, by default under Python's name for the type."""
-    for tab in field.get("anyOf", ()):
-        if tab.get("type") == "object" and "title" not in tab:
-            # In a tab, only a value without a type gets an editor.
-            tab.clear()
-            tab["title"] = "JSON"
-        elif title := _TAB_TITLES.get(tab.get("type")):
-            tab.setdefault("title", title)
+    tabs = field.get("anyOf", ())
+    if [tab.get("type") for tab in tabs] == ["object", "null"]:
+        # A mapping gets no editor in a tab, but a field without a type does.
+        del field["anyOf"]
+    for tab in tabs:
+        if "title" not in tab and tab.get("type") in _TAB_TITLES:
+            tab["title"] = _TAB_TITLES[tab["type"]]
 
 
 def _unwrap_optional(field: Schema) -> None:

@@ -19,7 +19,7 @@ CommaList = Annotated[Text, BeforeValidator(_joined)]
 
 
 class Resources(Description):
-    """`cpus`, `gpus` and `memory` are per node. What is left unset is decided by the batch script, the
+    """CPUs, GPUs and memory are per node. What is left unset is decided by the batch script, the
     block or the scheduler, in that order."""
 
     nodes: int | None = Field(None, ge=1, title="Nodes", description="How many machines. One if unset.")
