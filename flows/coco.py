@@ -13,7 +13,7 @@ from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
 from prefect_training.coco.dataset import CocoDataset
 from prefect_training.flows.common import DryRun, Key, Output, aligned, begin, summarise
-from prefect_training.flows.inputs import EXAMPLE, SYNTHETIC, choose_data
+from prefect_training.flows.inputs import SYNTHETIC, drawn_shapes
 from prefect_training.flows.naming import named_after
 from prefect_training.jobs.config import validated
 from prefect_training.jobs.forms import form_field
@@ -21,7 +21,6 @@ from prefect_training.jobs.resources import Resources
 from prefect_training.tasks.coco import plan_request, prepare_coco
 from prefect_training.tasks.command_line import run_command
 from prefect_training.tasks.runs import current_run
-from prefect_training.training.description import Training
 
 Data = Annotated[
     str | list[str] | None,
@@ -79,10 +78,6 @@ def coco(
     )
     summarise("The data set is ready.", outcome(dataset, folder))
     return dataset
-
-
-def drawn_shapes() -> str:
-    return str(choose_data(None, Training(script=str(EXAMPLE / "train.py")))[0])
 
 
 def outcome(dataset: CocoDataset, folder: Path) -> dict[str, object]:

@@ -16,7 +16,6 @@ from prefect_training.flows.inputs import (
     choose_data,
     data_to_plan_with,
     describe_data,
-    leaving_out,
 )
 from prefect_training.flows.naming import named_after
 from prefect_training.jobs.config import located_in, read_yaml, validated
@@ -59,6 +58,7 @@ def hpo(
         return None
     block.backend().check(tuning)
     folder = begin("hpo", key, output)
+    summarise("The search:", describe_choices(tuning))
     data, note = choose_data(data, tuning.training)
     if data:
         tuning = tuning.on(prepare_coco(data, compute=block))
@@ -83,7 +83,7 @@ def choose_tuning(
         tuning = validated(
             Tuning, {**fields, "training": located_in(path, fields.get("training"))}, str(path)
         )
-    changes: dict[str, object] = {"training": leaving_out(tuning.training, *kept_out)}
+    changes: dict[str, object] = {"training": tuning.training.leaving_out(config, *kept_out)}
     if max_trials is not None:
         changes["max_trials"] = max_trials
     tuning = validated(Tuning, dict(tuning) | changes, "The search")

@@ -78,7 +78,7 @@ def choose_job(config: str | None, fields: dict[str, Any], resources: dict[str, 
     if config:
         described = read_yaml(config)
         named = {"name": Path(config).stem} if "name" not in map(str.lower, map(str, described)) else {}
-        saved = dict(validated(Job, located_in(config, named | described), config))
+        saved = dict(validated(Job, located_in(config, named | described), config).leaving_out(config))
     elif not (fields.get("command") or fields.get("script")):
         raise InvalidInput("There is nothing to run. Give a command after --, or --script, or --config.")
     typed = {name: value for name, value in fields.items() if value}

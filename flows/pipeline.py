@@ -18,6 +18,7 @@ from prefect_training.flows.inputs import Data, choose_data
 from prefect_training.flows.naming import named_after
 from prefect_training.jobs.config import validated
 from prefect_training.jobs.forms import form_field
+from prefect_training.jobs.identity import digest, identify
 from prefect_training.jobs.resources import Resources
 from prefect_training.tasks.command_line import run_command
 from prefect_training.tasks.pipeline_report import PipelineResult, report_pipeline
@@ -97,10 +98,9 @@ def pipeline(
     if dataset := result.data or data:
         tuning, final = tuning.on(dataset), final.on(dataset)
     if search:
-        folder = result.output / "search"
-        tuning = keeping_a_finished_search(tuning, folder) if train_best else tuning
-        result.search = hpo.tune_or_report(tuning, block, key, folder, note)
-        tasks.report_tuning(result.search, None, folder, note=note)
+        run_search = search_once if train_best else hpo.tune_or_report
+        result.search = run_search(tuning, block, key, result.output / "search", note)
+        tasks.report_tuning(result.search, None, result.output / "search", note=note)
     if train_best:
         final = with_findings(final, tuning, result)
         tasks.setup_world(final.resources, compute=block, key=key)
@@ -136,14 +136,20 @@ def judge_cluster(measurement: Measurement, compute: Compute, key: str | None, f
     return verdict
 
 
-def keeping_a_finished_search(tuning: Tuning, folder: Path) -> Tuning:
-    """Mending the script for the final training must not cost the search. The log says what changed."""
-    saved = folder / "result.json"
-    earlier = TuningResult.decode(saved.read_bytes(), str(saved)) if saved.exists() else None
-    if not (earlier and earlier.best and len(earlier.trials) >= tuning.trial_budget):
-        return tuning
-    retry = tuning.training.retry.model_copy(update={"reuse_changed": True})
-    return tuning.model_copy(update={"training": tuning.training.model_copy(update={"retry": retry})})
+def search_once(tuning: Tuning, compute: Compute, key: str | None, folder: Path, note: str) -> TuningResult:
+    """Mending the script for the final training must not cost a search that has finished on this data."""
+    backend, training = compute.backend(), tuning.training
+    stamps = [backend.files.stamp(location) for location in training.input_locations().values()]
+    budget = tuning.model_dump(mode="json", include={"max_trials", "max_time"})
+    search = identify(tuning, current_run(key).scope, backend.place)
+    finished = folder / f".finished-1-{digest([search, budget, stamps])[:16]}"
+    if finished.exists():
+        retry = training.retry.model_copy(update={"reuse_changed": True})
+        tuning = tuning.model_copy(update={"training": training.model_copy(update={"retry": retry})})
+    result = hpo.tune_or_report(tuning, compute, key, folder, note)
+    folder.mkdir(exist_ok=True)
+    finished.touch()
+    return result
 
 
 def with_findings(final: Training, tuning: Tuning, result: PipelineResult) -> Training:

@@ -20,7 +20,6 @@ from prefect_training.flows.inputs import (
     choose_data,
     data_to_plan_with,
     describe_data,
-    leaving_out,
 )
 from prefect_training.flows.naming import named_after
 from prefect_training.jobs.config import located_in, read_yaml, validated
@@ -70,7 +69,7 @@ def train(
     dry_run: DryRun = False,
 ) -> TrainingResult | None:
     """Prepare a COCO data set, set up the world, train, fetch the model and plot the metrics."""
-    training = leaving_out(choose_training(training, config, resources, hyperparameters), data, output)
+    training = choose_training(training, config, resources, hyperparameters).leaving_out(data, output)
     block = load_compute(compute)
     if dry_run:
         current_run().log.info(plan(training, data, block, key))
@@ -108,7 +107,7 @@ def choose_training(
             fields = {"name": fields.get("name")} | fields["training"]
         if not config:
             fields.pop("resources", None)  # They suit a trial, which is one rank.
-        training = validated(Training, located_in(path, fields), str(path))
+        training = validated(Training, located_in(path, fields), str(path)).leaving_out(config)
     changes = {
         "resources": dict(training.resources) | (resources.as_written() if resources else {}),
         "hyperparameters": training.hyperparameters | (hyperparameters or {}),
@@ -187,7 +186,7 @@ def command(
     # A mistake in the config is refused before Prefect's server has to start.
     training = choose_training(None, config, resources, hyperparameters)
     if dry_run:
-        print(plan(leaving_out(training, data, output), data, load_compute(compute), key))
+        print(plan(training.leaving_out(data, output), data, load_compute(compute), key))
     else:
         train(None, data, compute, output, config, resources, hyperparameters, prove_world, key)
 

@@ -26,6 +26,7 @@ from prefect_training.jobs.run import Run
 from prefect_training.tasks.artifacts import ProgressBar, show_report
 from prefect_training.tasks.defining import training_task
 from prefect_training.tasks.runs import current_run
+from prefect_training.training.description import Training
 
 Locations = str | Path | Sequence[str | Path]
 
@@ -104,6 +105,15 @@ def prepare_coco(
     report = Report.from_json(_answer(request, backend, run, resources))
     _show(report, backend.files.read([sample["image"] for sample in report.samples]), run, output)
     return CocoDataset.from_report(report)
+
+
+def with_archives_unpacked(training: Training, compute: Compute, key: str | None) -> Training:
+    """A channel that names an archive reaches the script unpacked, as where jobs unpack their own."""
+    archives = {name: at for name, at in training.input_locations().items() if is_archive_name(Path(at).name)}
+    if not archives or compute.backend().unpacks_in_job:
+        return training
+    folders = {name: str(unarchive(at, compute=compute, key=key).path) for name, at in archives.items()}
+    return training.leaving_out(*archives.values()).model_copy(update={"data": training.data | folders})
 
 
 def plan_request(

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from prefect_training.blocks.compute import Compute
 from prefect_training.jobs.supervisor import Supervisor
+from prefect_training.tasks.coco import with_archives_unpacked
 from prefect_training.tasks.defining import training_task
 from prefect_training.tasks.runs import current_run
 from prefect_training.training.description import Training
@@ -19,7 +20,7 @@ def train(
 
     Raises `JobFailed` unless it completes.
     """
-    backend = compute.backend()
+    training, backend = with_archives_unpacked(training, compute, key), compute.backend()
     (job,) = Supervisor(backend, current_run(key)).run_all([training], timeout=timeout)
     return TrainingResult.of(job, backend)
 

@@ -24,7 +24,7 @@ def report_training(
     from prefect_training.reporting.report import Report, Section
     from prefect_training.reporting.tables import write_csv
 
-    folder = Path(output)
+    folder = Path(output).expanduser()
     with replacing(folder / "result.json") as draft:
         draft.write_bytes(_Saved(**dict(result), last=result.metrics).encode())
     history = {name: values for name, values in result.history.items() if values}

@@ -7,6 +7,7 @@ from typing import Any
 from prefect_training.blocks.compute import Compute
 from prefect_training.jobs.run import Run
 from prefect_training.tasks.artifacts import ProgressBar, show_report
+from prefect_training.tasks.coco import with_archives_unpacked
 from prefect_training.tasks.defining import training_task
 from prefect_training.tasks.runs import current_run
 from prefect_training.training.model import Model, download
@@ -66,6 +67,8 @@ def tune(tuning: Tuning | Mapping[str, Any], *, compute: Compute, key: str | Non
     CreateHyperParameterTuningJob request.
     """
     run = current_run(key)
+    if isinstance(tuning, Tuning):
+        tuning = tuning.model_copy(update={"training": with_archives_unpacked(tuning.training, compute, key)})
     return compute.run_tuning(tuning, run, _Progress(_budget(tuning), run))
 
 
@@ -95,6 +98,7 @@ def report_tuning(result: TuningResult, model: Model | None, output: str | Path,
     # pandas and seaborn take seconds to import, and most tasks need neither.
     from prefect_training.tuning.report import write_report
 
-    report = write_report(result, model, Path(output), note)
+    folder = Path(output).expanduser()
+    report = write_report(result, model, folder, note)
     show_report(report, f"{result.name}-leaderboard")
-    return Path(output) / "report.html"
+    return folder / "report.html"

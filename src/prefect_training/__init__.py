@@ -3,6 +3,8 @@
 # This file is also read inside jobs, where nothing may be installed, so every export is loaded on first use.
 TYPE_CHECKING = False  # Importing `typing` would double the cost of importing this package.
 if TYPE_CHECKING:
+    from prefect_training.coco.check import InvalidDataset as InvalidDataset
+    from prefect_training.coco.dataset import CocoDataset as CocoDataset
     from prefect_training.errors import InvalidInput as InvalidInput
     from prefect_training.errors import TrainingError as TrainingError
     from prefect_training.errors import TransientError as TransientError
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
     from prefect_training.tuning.space import Integer as Integer
 
 _EXPORTS = {
+    "coco.check": ["InvalidDataset"],
+    "coco.dataset": ["CocoDataset"],
     "errors": ["InvalidInput", "TrainingError", "TransientError"],
     "jobs.failures": ["JobFailed", "StaleResult", "WaitTimedOut"],
     "jobs.job": ["Job", "Ranks"],

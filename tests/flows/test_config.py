@@ -5,6 +5,7 @@ import pytest
 from prefect_training import InvalidInput
 from prefect_training.flows.hpo import choose_tuning, main
 from prefect_training.jobs.identity import identify
+from prefect_training.training.bundle import source_bundle
 from tests.support.searches import write_search
 
 
@@ -86,6 +87,7 @@ def test_a_dry_run_shows_the_choices_and_leaves_nothing(config, tmp_path, monkey
     [
         (["--config", "absent.yaml"], "Cannot read absent.yaml"),
         (["--max-trials", "0"], "max_trials: Input should be greater than or equal to 1"),
+        (["--data", "absent.tar", "--dry-run"], "finds nothing at"),
         (["--compute", "slurm", "--dry-run"], "does not name a block"),
     ],
 )
@@ -94,3 +96,9 @@ def test_a_mistake_on_the_command_line_is_one_line(flags, words, capsys):
         main(flags)
     (line,) = capsys.readouterr().err.splitlines()
     assert words in line
+
+
+def test_only_the_config_itself_stays_out_of_the_snapshot(config):
+    (config.parent / "conf").mkdir()
+    (config.parent / "conf" / config.name).touch()
+    assert sorted(source_bundle(load(config).training).files) == ["conf/search.yaml", "train.py"]

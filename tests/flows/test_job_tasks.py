@@ -1,11 +1,13 @@
+import shutil
+
 import pytest
 from prefect import flow, task, unmapped
 
-from prefect_training import InvalidInput, JobFailed, JobState, TransientError
+from prefect_training import InvalidInput, JobFailed, JobState, Training, TransientError
 from prefect_training.blocks import LocalMachine
 from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.local.backend import LocalBackend
-from prefect_training.tasks import cancel_job, run_job, run_jobs, submit_job, wait_for_job
+from prefect_training.tasks import cancel_job, run_job, run_jobs, submit_job, train, wait_for_job
 
 pytestmark = [pytest.mark.usefixtures("prefect_server"), pytest.mark.xdist_group("prefect")]
 
@@ -101,3 +103,13 @@ def test_compute_is_a_block_a_reference_its_fields_or_a_name(compute):
 def test_a_misspelt_block_field_is_refused():
     with pytest.raises(ValueError, match="did you mean 'work_dir'"):
         LocalMachine(workdir="/tmp")
+
+
+def test_an_archive_in_a_channel_reaches_the_script_unpacked(compute, tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/fit.py").write_text(
+        "import os; print('n=', len(os.listdir(os.environ['SM_CHANNEL_X'] + '/code')))"
+    )
+    archive = shutil.make_archive(tmp_path / "rows", "zip", tmp_path, "code")
+    training = Training(script=tmp_path / "code/fit.py", data={"x": archive}, metrics={"n": r"n= (\d)"})
+    assert train(training, compute=compute).metrics == {"n": 1}

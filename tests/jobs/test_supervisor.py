@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import sys
 from pathlib import Path
 
 import pytest
@@ -161,3 +162,26 @@ def test_a_flood_of_output_is_passed_on_at_a_bounded_rate(backend, caplog):
     assert "\n200000" in caplog.text
     assert "lines are only in" in caplog.text
     assert len(caplog.text.splitlines()) < 1000
+
+
+def test_ctrl_c_stops_the_job_though_the_log_is_a_broken_pipe(backend, counter, monkeypatch):
+    supervisor = execution(backend)
+    handle = supervisor.start(counter.waiting_job())
+    monkeypatch.setattr(supervisor.run.log, "warning", sys.exit)
+    with pytest.raises(KeyboardInterrupt), supervisor.guard():
+        raise KeyboardInterrupt
+    assert backend().poll([handle.attempt])[0].state is JobState.CANCELLED
+
+
+def test_jobs_in_different_folders_are_never_taken_for_one(backend, tmp_path):
+    here, there = (Job(name="prep", command=["true"], base_dir=at) for at in (tmp_path, tmp_path.parent))
+    with pytest.raises(InvalidInput, match="differ only in base_dir"):
+        run(backend, here, there)
+    run(backend, here)
+    with pytest.raises(StaleResult, match="the working folder changed"):
+        run(backend, there)
+
+
+def test_our_own_folders_inside_the_data_do_not_change_it(backend, tmp_path):
+    job = Job(name="reader", command=["true"], inputs={"all": tmp_path})
+    assert run(backend, job) == run(backend, job)

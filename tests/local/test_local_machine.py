@@ -4,7 +4,16 @@ from pathlib import Path
 import psutil
 import pytest
 
-from prefect_training import InvalidInput, Job, JobFailed, JobState, Resources, RetryPolicy, Training
+from prefect_training import (
+    InvalidInput,
+    Job,
+    JobFailed,
+    JobState,
+    Resources,
+    RetryPolicy,
+    Training,
+    TrainingError,
+)
 from prefect_training.local import process_tree
 from prefect_training.local.backend import LocalBackend
 from prefect_training.training.result import TrainingResult
@@ -161,3 +170,10 @@ def test_a_continued_training_keeps_the_metrics_of_its_earlier_attempts(tmp_path
     supervisor = execution(machine(tmp_path))
     (job,) = supervisor.run_all([Training(script=tmp_path / "code/fit.py", **fields)])
     assert TrainingResult.of(job, supervisor.backend).history == {"loss": [2, 1]}
+
+
+def test_a_work_folder_that_cannot_hold_slots_is_an_error_and_not_a_wait(counter, tmp_path):
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work/slots").touch()
+    with pytest.raises(TrainingError, match="another work_dir"):
+        run(machine(tmp_path), counter.job(), timeout=60)

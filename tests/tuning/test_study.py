@@ -1,3 +1,4 @@
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -152,3 +153,32 @@ def test_trials_of_old_code_are_not_mixed_with_new(lab):
 def test_an_edit_in_mid_study_does_not_reach_its_trials(lab):
     result = lab.tune(max_trials=4, on_progress=lambda _: lab.write("sys.exit(1)"))
     assert [trial.state for trial in result.trials] == ["completed"] * 4
+
+
+@pytest.mark.parametrize("body", ["sys.exit(1)", "pass"])
+def test_trials_that_failed_before_an_interruption_are_repeated_with_the_mended_script(body, lab):
+    def crash_after_two(result):
+        if len(result.trials) == 2:
+            raise SystemExit
+
+    lab.write(body)
+    with pytest.raises(SystemExit):
+        lab.tune(max_trials=2, on_progress=crash_after_two)
+    lab.write("print('loss=1')")
+    assert [trial.state for trial in lab.tune(max_trials=3).trials] == ["completed"] * 3
+
+
+def test_hyperband_does_not_hide_a_broken_script(lab):
+    lab.write("for step in range(9): print('loss=nan'); time.sleep(0.03)")
+    with pytest.raises(TuningFailed, match="first 5 trials all failed"):
+        lab.tune(strategy="hyperband", max_steps=9, max_trials=8)
+
+
+def test_a_log_or_the_flow_file_beside_the_script_does_not_block_a_resume(lab, monkeypatch, caplog):
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(lab.folder / "code/flow.py"), raising=False)
+    for budget in (1, 2):
+        for name in ("run.log", ".fit.py.swp", "flow.py"):
+            (lab.folder / "code" / name).write_text(f"max_trials={budget}")
+        lab.tune(max_trials=budget)
+    assert len(lab.runs) == 2
+    assert "since then flow.py changed." in caplog.text

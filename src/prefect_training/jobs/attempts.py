@@ -1,7 +1,7 @@
 """Deciding which attempt at a job is the current one."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from prefect_training.jobs.backend import Backend
 from prefect_training.jobs.fingerprint import Fingerprint
@@ -29,7 +29,10 @@ def first_attempt(
 
 
 class Attempts:
-    def __init__(self, backend: Backend, run: Run) -> None:
+    def __init__(
+        self, backend: Backend, run: Run, is_useful: Callable[[Attempt], bool] = lambda attempt: True
+    ) -> None:
+        self._is_useful = is_useful
         self._backend = backend
         self._run = run
         self._published_fingerprints: set[str] = set()
@@ -79,7 +82,7 @@ class Attempts:
         return {job for job in jobs if job.attempt in verdicts and job.attempt not in completed}
 
     def _review_changes(self, jobs: Sequence[Tracked]) -> list[Tracked]:
-        """Refuse or warn where source or inputs have changed. Return the jobs that never started."""
+        """Refuse or warn where source or inputs have changed. Return the jobs with nothing to keep."""
         changed = {
             job: changes
             for job in jobs
@@ -88,19 +91,25 @@ class Attempts:
         }
         if not changed:
             return []
+        ended_badly = []
         for job, status in zip(changed, self._backend.poll([job.attempt for job in changed]), strict=True):
             job.status, job.changed_since = status, changed[job].words
             title = job.title(self._backend.label)
-            if status and status.state is JobState.COMPLETED:
+            if status and status.state is JobState.COMPLETED and self._is_useful(job.attempt):
                 changed[job].refuse_or_warn(title, job.work, self._run)
-            elif status and not status.state.ended:
+            elif status and status.state.ended:
+                self._run.log.info(
+                    f"{title} came to nothing, and since then {job.changed_since}. Trying again."
+                )
+                ended_badly.append(job)
+            elif status:
                 self._run.log.warning(
                     f"{title} is still under way with its old source and inputs, though {job.changed_since}. "
                     "Waiting for it; cancel it and run again to use the new ones."
                 )
         unstarted = [job for job in changed if job.status is None]
         completed = self._stop(job.attempt for job in unstarted)
-        return [job for job in unstarted if job.attempt not in completed]
+        return [*ended_badly, *(job for job in unstarted if job.attempt not in completed)]
 
     def _stop(self, attempts: Iterable[Attempt]) -> set[Attempt]:
         """Cancel, wait until none is alive, and return those that completed all the same."""

@@ -1,6 +1,5 @@
 """Reading descriptions from YAML files, with errors that name the field."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -58,20 +57,8 @@ def validated(kind: type[Described], fields: Mapping[str, Any], origin: str) -> 
 
 
 def located_in(config: str | Path, program: Any) -> Any:
-    """A program's fields, with relative paths starting from the config file's folder.
-
-    The file stays out of the snapshot: what it says is in the identity already, and raising the budget in
-    it must not count as changed source.
-    """
+    """A program's fields, with relative paths starting from the config file's folder."""
     if not isinstance(program, dict):
         return program
-    path = Path(config).expanduser().absolute()
-    base_dir = path.parent / Path(str(program.get("base_dir") or "")).expanduser()
-    exclude = program.get("exclude") or []
-    exclude = [*exclude, literal_pattern(path.name)] if isinstance(exclude, list) else exclude
-    return {**program, "base_dir": str(base_dir), "exclude": exclude}
-
-
-def literal_pattern(name: str) -> str:
-    """A .gitignore pattern for exactly this file name."""
-    return re.sub(r"[\\*?\[\]!# ]", r"\\\g<0>", name)
+    folder = Path(config).expanduser().absolute().parent
+    return {**program, "base_dir": str(folder / Path(str(program.get("base_dir") or "")).expanduser())}

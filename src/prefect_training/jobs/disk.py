@@ -15,13 +15,15 @@ from prefect_training.errors import InvalidInput, TrainingError
 from prefect_training.jobs.claims import create_whole
 from prefect_training.jobs.files import PosixFiles
 
+_IGNORE_ALL = b"# Written by prefect-training.\n*\n"
+
 
 def make_ignored_folder(folder: Path) -> None:
     """Create a folder that git and source snapshots leave out. One that holds anything is left as it is."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if not any(folder.iterdir()):
-            (folder / ".gitignore").write_text("*\n")
+            (folder / ".gitignore").write_bytes(_IGNORE_ALL)
     except OSError as error:
         raise InvalidInput(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
 
@@ -39,8 +41,8 @@ def _listing(path: str, name: str, ancestors: frozenset[int]) -> Iterator[str]:
         status = os.stat(path)
         if not os.path.isdir(path):
             yield f"{name}\0{status.st_size}\0{status.st_mtime_ns}\0"
-        elif status.st_ino not in ancestors:
-            # Markers, locks and bytecode come and go without the data changing.
+        elif status.st_ino not in ancestors and not (name and _read(f"{path}/.gitignore") == _IGNORE_ALL):
+            # Our own folders, markers, locks and bytecode come and go without the data changing.
             for child in sorted(os.listdir(path)):
                 if not child.startswith(".") and child != "__pycache__":
                     yield from _listing(f"{path}/{child}", f"{name}/{child}", ancestors | {status.st_ino})

@@ -21,14 +21,15 @@ class _Stored(Record):
 @dataclass(frozen=True)
 class Changes:
     words: str
-    # A log or a note saved beside the script is no reason to refuse a finished job.
-    only_additions: bool
+    # A note saved beside the script is no reason to refuse a finished job.
+    harmless: bool
 
     def refuse_or_warn(self, finished: str, work: Work, run: Run) -> None:
-        if not (self.only_additions or work.program.retry.reuse_changed):
+        if not (self.harmless or work.program.retry.reuse_changed):
             raise StaleResult(
                 f"{finished} already finished under the key {run.scope!r}, but since then {self.words}. "
-                "Start afresh with a new key or a new run, or set retry.reuse_changed to keep the old result."
+                "Start afresh with a new key or a new run. To keep the old result, "
+                f"set {'' if work is work.program else 'training.'}retry.reuse_changed."
             )
         run.log.warning(f"{finished} finished earlier and is reused, though since then {self.words}.")
 
@@ -38,6 +39,8 @@ class Fingerprint:
     """A digest for each part, under the name that a message would call it."""
 
     parts: Mapping[str, str]
+    # Parts that travel with the job, but that it has no reason to read.
+    bystanders: frozenset[str] = frozenset()
 
     @cached_property
     def id(self) -> str:
@@ -51,15 +54,14 @@ class Fingerprint:
             return None
         (earlier,) = _Stored.read(files, [_location(files, earlier_id)])
         if earlier is None:
-            return Changes("the source or inputs changed", only_additions=False)
-        altered = [
-            f"{name} {'changed' if name in self.parts else 'was removed'}"
-            for name, value in earlier.parts.items()
-            if self.parts.get(name) != value
-        ]
-        changes = altered + [f"{name} was added" for name in self.parts if name not in earlier.parts]
+            return Changes("the source or inputs changed", harmless=False)
+        altered = [name for name, value in earlier.parts.items() if self.parts.get(name) != value]
+        changes = [f"{name} {'changed' if name in self.parts else 'was removed'}" for name in altered]
+        changes += [f"{name} was added" for name in self.parts if name not in earlier.parts]
         more = f" (and {len(changes) - _NAMED_CHANGES} more)" if len(changes) > _NAMED_CHANGES else ""
-        return Changes(", ".join(changes[:_NAMED_CHANGES]) + more, only_additions=not altered)
+        return Changes(
+            ", ".join(changes[:_NAMED_CHANGES]) + more, harmless=self.bystanders.issuperset(altered)
+        )
 
 
 def _location(files: Files, fingerprint_id: str) -> str:

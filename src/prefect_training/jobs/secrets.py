@@ -5,9 +5,7 @@ import re
 import shlex
 from collections.abc import Mapping
 
-_SECRET_NAME = re.compile(
-    r"SECRET|PASSW|CREDENTIAL|(?<![A-Z])(TOKEN|KEY|APIKEY|AUTH)(?![A-Z])", re.IGNORECASE
-)
+_SECRET_NAME = re.compile(r"SECRET|PASSW|CREDENTIAL|AUTHORIZATION|(TOKEN|KEY|AUTH)(?![A-Z])", re.IGNORECASE)
 # Masking "1" or "true" would garble every log.
 _SHORTEST_SECRET = 6
 

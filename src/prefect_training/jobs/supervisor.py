@@ -13,7 +13,7 @@ from prefect_training.jobs.failures import JobFailed, WaitTimedOut, explain
 from prefect_training.jobs.identity import identify
 from prefect_training.jobs.logs import quote_log
 from prefect_training.jobs.narrator import Narrator
-from prefect_training.jobs.records import Verdict, latest_attempts, write_off
+from prefect_training.jobs.records import Attempt, Verdict, latest_attempts, write_off
 from prefect_training.jobs.run import Run
 from prefect_training.jobs.secrets import redact
 from prefect_training.jobs.states import JobResult, JobState, JobStatus
@@ -25,10 +25,18 @@ _STOP_WAIT_SECONDS = 12.0
 
 
 class Supervisor:
-    def __init__(self, backend: Backend, run: Run, *, narrate: bool = True) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        run: Run,
+        *,
+        narrate: bool = True,
+        is_useful: Callable[[Attempt], bool] = lambda attempt: True,
+    ) -> None:
+        """`is_useful` says whether an attempt that completed left a result that is worth protecting."""
         self.backend = backend
         self.run = run
-        self._attempts = Attempts(backend, run)
+        self._attempts = Attempts(backend, run, is_useful)
         self._jobs: dict[str, Tracked] = {}
         self._narrator = Narrator(backend, run, self._jobs.values() if narrate else ())
 
@@ -52,6 +60,10 @@ class Supervisor:
     ) -> list[Tracked]:
         """Find or record each job's current attempt. `refresh` then submits what needs it."""
         identities = identities or [identify(work, self.run.scope, self.backend.place) for work in works]
+        folders: dict[str, str | None] = {}
+        for identity, work in zip(identities, works, strict=True):
+            if folders.setdefault(identity, work.program.base_dir) != work.program.base_dir:
+                raise InvalidInput(f"Two jobs named {work.name!r} differ only in base_dir. Name them apart.")
         new = {key: work for key, work in zip(identities, works, strict=True) if key not in self._jobs}
         for job in self._attempts.current(new):
             job.max_parallel = max_parallel
@@ -148,7 +160,9 @@ class Supervisor:
         """Cancel the jobs, and stay a little to see them stop. Works while the run itself is stopping."""
         if not alive:
             return
-        self.run.log.warning(f"Cancelling {self._narrator.names(alive)}.")
+        # Ctrl-C also ends a `| tee`, and Prefect's console handler exits on a broken pipe.
+        with suppress(SystemExit):
+            self.run.log.warning(f"Cancelling {self._narrator.names(alive)}.")
         deadline = time.monotonic() + _STOP_WAIT_SECONDS
         cancelled = False
         while time.monotonic() < deadline:

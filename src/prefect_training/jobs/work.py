@@ -85,6 +85,17 @@ class Program(Work):
     def source_folder(self) -> Path | None:
         return None if self.source is None else self.on_worker(self.source)
 
+    def leaving_out(self, *locations: str | Path | None) -> Self:
+        """This program with files that are not code, such as its config and outputs, out of the snapshot."""
+        if (source := self.source_folder()) is None:
+            return self
+        source = source.resolve()
+        paths = [Path(location).expanduser().absolute() for location in locations if location]
+        paths = [path.parent.resolve() / path.name for path in paths]
+        inside = [path.relative_to(source).as_posix() for path in paths if source in path.parents]
+        patterns = ["/" + re.sub(r"[\\*?\[\] ]", r"\\\g<0>", name) for name in inside]
+        return self.model_copy(update={"exclude": tuple(dict.fromkeys((*self.exclude, *patterns)))})
+
     def input_locations(self) -> dict[str, str]:
         """The data that the program reads, by the name that messages call it."""
         return {}

@@ -53,6 +53,9 @@ class LocalBackend(ShellBackend):
         max_jobs: int | None = None,
         gpus: Sequence[str] | None = None,
     ) -> None:
+        if python and "/" in python:
+            # Jobs run in another folder.
+            python = os.path.abspath(os.path.expanduser(python))
         super().__init__(DiskFiles(work_dir), python, setup)
         self._max_jobs = max_jobs or usable_cores()
         self._given_gpus = gpus
@@ -118,7 +121,8 @@ class LocalBackend(ShellBackend):
             )
         if launcher.returncode:
             raise TrainingError(
-                f"The local launcher did not start: {launcher.stderr.decode(errors='replace')}"
+                f"Jobs cannot be started from {self.files.root}. Mend this, or use another work_dir:\n"
+                + launcher.stderr.decode(errors="replace").rstrip().rpartition("\n")[2]
             )
 
     def poll(self, attempts: Sequence[Attempt]) -> list[JobStatus | None]:

@@ -13,8 +13,7 @@ from prefect_training.local.slots import Slots, release
 from prefect_training.local.wrapper import run_attempt
 
 
-def launch(batch: dict[str, Any]) -> None:
-    slots = Slots(batch["slots"], batch["max_jobs"], batch["gpus"])
+def launch(batch: dict[str, Any], slots: Slots) -> None:
     running = 0
     for attempt in batch["attempts"]:
         if running == batch["max_parallel"]:
@@ -35,8 +34,9 @@ def launch(batch: dict[str, Any]) -> None:
 
 def main() -> None:
     given = json.load(sys.stdin)
+    slots = Slots(given["slots"], given["max_jobs"], given["gpus"])
     # Leave the process that started us, and its output, at once.
     if os.fork():
         os._exit(0)
     os.dup2(sys.stdout.fileno(), sys.stderr.fileno())
-    launch(given)
+    launch(given, slots)

@@ -20,6 +20,8 @@ class Slots:
         self._max_jobs = max_jobs
         self._gpus = gpus
         os.makedirs(folder, exist_ok=True)
+        # A folder that cannot be used should say so now, while the submitter still listens.
+        release(self._take("job", ["0"], 1))
 
     def wait_for(self, gpu_count: int, give_up: Callable[[], bool]) -> tuple[Held, list[str]] | None:
         """The locks for one job, and the GPUs among them."""

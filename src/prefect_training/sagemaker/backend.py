@@ -79,11 +79,15 @@ class SageMakerBackend(Backend):
         settings = self.aws.settings
         self.aws.require_nearby("output_uri", self.files.root)
         parts: dict[str, str] = {}
+        bystanders = frozenset[str]()
         if not isinstance(work, TuningRequest):
-            parts |= self._materials.fingerprint(work.program).parts
+            materials = self._materials.fingerprint(work.program)
+            parts, bystanders = dict(materials.parts), materials.bystanders
             parts["the block's image"] = settings.image or f"pytorch {settings.pytorch_version or 'newest'}"
         request = self._order(work, first_attempt(self, work, digest(""), "", Fingerprint(parts))).request
-        return Fingerprint(self._raw_inputs(request) if isinstance(work, TuningRequest) else parts)
+        return Fingerprint(
+            self._raw_inputs(request) if isinstance(work, TuningRequest) else parts, bystanders
+        )
 
     def plan(self, submission: Submission) -> str:
         request, definition = self._order(submission.work, submission.attempt)
@@ -143,7 +147,7 @@ class SageMakerBackend(Backend):
         now = self.check(tuning)
         for earlier in filter(None, Attempt.read(self.files, locations)):
             changes = now.changes_since(earlier.fingerprint, self.files)
-            if changes and not (changes.only_additions or tuning.training.retry.reuse_changed):
+            if changes and not (changes.harmless or tuning.training.retry.reuse_changed):
                 return None
             if (reply := self._describe(earlier)) and "BestTrainingJob" in reply:
                 history = read_history(TuningJob(self.aws, reply))

@@ -1,5 +1,9 @@
 """What a program is made of, its source and its data, looked at once and fingerprinted."""
 
+import re
+import sys
+from pathlib import Path
+
 from prefect_training.errors import InvalidInput
 from prefect_training.jobs.files import Files
 from prefect_training.jobs.fingerprint import Fingerprint
@@ -8,6 +12,19 @@ from prefect_training.jobs.job import Job
 from prefect_training.jobs.work import Program
 from prefect_training.training.bundle import Bundle, source_bundle
 from prefect_training.training.description import Training
+
+# Logs and editors' leavings change beside a script all the time, and mean nothing to it.
+_SCRATCH = re.compile(r"(\.(log|out|err|sw[a-p]|gitignore)|~)$")
+
+
+def _driver_among_the_source(program: Program) -> frozenset[str]:
+    """The user's flow file, which is edited to raise a budget, often lies beside the training script."""
+    file = getattr(sys.modules["__main__"], "__file__", None)
+    if not (file and isinstance(program, Training)):
+        return frozenset()
+    path, source = Path(file).absolute(), program.source_folder()
+    names = {path.relative_to(source).as_posix()} if path.is_relative_to(source) else set()
+    return frozenset(names - {program.entry()[1]})
 
 
 class Materials:
@@ -38,10 +55,12 @@ class Materials:
         }
         if isinstance(program, Job) and program.script:
             others["the batch script"] = digest(program.script_text())
-        key = (bundle.id, *others.items())
+        if program.base_dir and program.source_folder() is None:
+            others["the working folder"] = str(program.on_worker("."))
+        key = (bundle.id, driver := _driver_among_the_source(program), *others.items())
         if key not in self._fingerprints:
-            files = {name: value for name, value in bundle.digests.items() if not name.endswith(".gitignore")}
-            self._fingerprints[key] = Fingerprint(files | others)
+            files = {name: value for name, value in bundle.digests.items() if not _SCRATCH.search(name)}
+            self._fingerprints[key] = Fingerprint(files | others, driver)
         return self._fingerprints[key]
 
     def _stamp(self, name: str, location: str) -> str:

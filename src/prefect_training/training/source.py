@@ -8,6 +8,8 @@ from typing import Any
 
 from pathspec import GitIgnoreSpec
 
+from prefect_training.errors import InvalidInput
+
 # No .gitignore can bring these back.
 _NEVER = GitIgnoreSpec.from_lines(
     [
@@ -66,7 +68,10 @@ def _inode(path: str | Path | int) -> tuple[int, int] | None:
 
 def source_files(source: Path, patterns: Sequence[str], elsewhere: Iterable[str]) -> Iterator[Path]:
     """Files in a fixed order, links followed. `elsewhere` names data, which travels on its own."""
-    excluded = [(source, GitIgnoreSpec.from_lines(patterns))]
+    try:
+        excluded = [(source, GitIgnoreSpec.from_lines(patterns))]
+    except ValueError as error:
+        raise InvalidInput(f"exclude: {error}. Write it as in a .gitignore file.") from None
     # 1 and 2 are this process's own output, which may be redirected into the folder.
     skipped = {*map(_inode, elsewhere), _inode(1), _inode(2), None}
 

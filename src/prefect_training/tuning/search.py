@@ -101,7 +101,8 @@ class Search:
                 self._trials[number].report(history[step], step + 1)
                 self._steps[number] = step + 1
                 doing_badly = self._trials[number].should_prune()
-        return doing_badly
+        # Until a trial has completed, the script may be broken, and its failures must be seen.
+        return doing_badly and bool(self._study.get_trials(deepcopy=False, states=[TrialState.COMPLETE]))
 
     def tell(self, trial: Trial, history: Sequence[float]) -> None:
         self.should_prune(trial.number, history)

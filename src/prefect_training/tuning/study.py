@@ -11,6 +11,7 @@ from pydantic import JsonValue
 
 from prefect_training.jobs.identity import identify, identify_part, label
 from prefect_training.jobs.logs import LogReader, quote_log
+from prefect_training.jobs.records import Attempt
 from prefect_training.jobs.run import Run
 from prefect_training.jobs.states import JobState
 from prefect_training.jobs.supervisor import Supervisor
@@ -44,7 +45,7 @@ class Study:
         self._run = run
         self._identity = identify(tuning, run.scope, backend.place)
         self._id = label(tuning.title, self._identity)
-        self._supervisor = Supervisor(backend, run, narrate=False)
+        self._supervisor = Supervisor(backend, run, narrate=False, is_useful=self._has_a_value)
         self._ledger = Ledger(backend.files, self._id)
         self._search = Search(tuning, self._identity)
         self._params: list[dict[str, JsonValue]] = []
@@ -164,10 +165,8 @@ class Study:
         return training.model_copy(update={"name": f"{self._tuning.name[:28]}-trial-{number}"})
 
     def _follow(self, number: int, job: Tracked) -> _Running:
-        metrics = Metrics(self._tuning.metric_patterns)
         # A new attempt goes on from the checkpoint, so what the earlier ones printed still stands.
-        for attempt in job.attempt.continued:
-            metrics.read(LogReader(self._backend, attempt).new_lines(ended=True))
+        metrics = self._metrics_of(job.attempt.continued)
         return _Running(number, self._params[number], job, LogReader(self._backend, job.attempt), metrics)
 
     def _look_at(self, trial: _Running) -> None:
@@ -193,8 +192,18 @@ class Study:
             if job.status.reason:
                 self._run.log.info(f"{job.title(self._backend.label)} is pending: {job.status.reason}")
 
+    def _has_a_value(self, attempt: Attempt) -> bool:
+        metrics = self._metrics_of([*attempt.continued, attempt])
+        return _ends_in_a_number(metrics.history[self._tuning.objective])
+
+    def _metrics_of(self, ended: list[Attempt]) -> Metrics:
+        metrics = Metrics(self._tuning.metric_patterns)
+        for attempt in ended:
+            metrics.read(LogReader(self._backend, attempt).new_lines(ended=True))
+        return metrics
+
     def _unusable(self, trial: _Running, history: list[float]) -> str:
-        if history and math.isfinite(history[-1]):
+        if _ends_in_a_number(history):
             return ""
         objective = self._tuning.objective
         cause = (
@@ -262,6 +271,10 @@ class Study:
                 else "The trial failed. Fix the cause"
             )
         return "\n\n".join([f"{cause} and run it again.", *errors[:_QUOTED_FAILURES]])
+
+
+def _ends_in_a_number(history: list[float]) -> bool:
+    return bool(history) and math.isfinite(history[-1])
 
 
 def _busy_seconds(trials: list[Trial]) -> float:

@@ -51,5 +51,8 @@ def describe_choices(tuning: Tuning) -> dict[str, str]:
         "Strategy": tuning.strategy + ("" if tuning.seed is None else f", seed {tuning.seed}"),
         "Budget": f"{tuning.trial_budget} trials, {tuning.max_parallel} at a time{time_budget}",
         "Space": "\n".join(f"{name}: {describe_range(values)}" for name, values in tuning.space.items()),
+        "GPUs": f"{gpus} a node"
+        if (gpus := training.resources.gpus)
+        else "none; ask with training.resources.gpus",
         "Fixed": describe_params(training.hyperparameters) or "nothing",
     }
