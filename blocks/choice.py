@@ -56,7 +56,7 @@ class _Tabs:
         from_code = {
             "title": "From code",
             "type": "object",
-            "description": "A block's fields or a reference to it, as a program gave them. See the JSON view.",
+            "description": "A block's fields or a reference to it, from a program. See the JSON view.",
             "propertyNames": {"not": {"enum": list(_kinds())}},
         }
         return {

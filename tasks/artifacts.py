@@ -32,7 +32,9 @@ def _best_effort() -> Iterator[None]:
 def show_report(report: Report, key: str) -> None:
     if _in_a_run():
         with _best_effort():
-            create_markdown_artifact(report.markdown(), key=slug(key))
+            markdown = report.markdown()
+            title = markdown.partition("\n")[0].removeprefix("# ")
+            create_markdown_artifact(markdown, key=slug(key), description=title)
 
 
 class ProgressBar:
