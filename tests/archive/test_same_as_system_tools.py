@@ -98,3 +98,13 @@ def test_the_standard_library_is_enough(name, tmp_path):
     command = [sys.executable, "-S", "-m", "prefect_training.archive", pack(tmp_path / name, files), "out"]
     subprocess.run(command, check=True, cwd=tmp_path, env={"PYTHONPATH": str(REPOSITORY / "src")})
     assert contents(tmp_path / "out") == files
+
+
+@pytest.mark.parametrize("compression", ["gzip", "bzip2", "xz", "zstd"])
+def test_bsdtar_pads_what_it_writes_to_a_pipe(compression, tmp_path):
+    files = random_files(5, 2000)
+    source = extract(pack(tmp_path / "plain.tar", files), tmp_path / "source").path
+    piped = tool("bsdtar", f"--{compression}", "-cf", "-", "-C", source, ".").stdout
+    assert piped.endswith(bytes(100))
+    (tmp_path / "piped").write_bytes(piped)
+    assert contents(unarchive(tmp_path / "piped", tmp_path / "out").path) == files

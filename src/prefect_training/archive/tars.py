@@ -19,7 +19,7 @@ from prefect_training.archive.members import (
     write_all,
 )
 from prefect_training.archive.safety import Limits
-from prefect_training.archive.tar_headers import BLOCK, ZEROS, Headers, is_header
+from prefect_training.archive.tar_headers import BLOCK, RECORD, ZEROS, Headers, is_header
 
 
 def copy_in_chunks(
@@ -157,18 +157,26 @@ def decompressing(name: str, file: BinaryIO, compression: str) -> Any:
     if compression == "xz":
         import lzma
 
-        return lzma.LZMAFile(file)
+        return lzma.LZMAFile(file, format=lzma.FORMAT_XZ)  # Left to guess, it takes padding for a cut stream.
     try:
         import zstandard
     except ImportError:
         raise missing_library(name, "zstd", "zstandard") from None
-    check_zstd_is_whole(name, file.fileno())
+    frames: Any = FirstBytes(file, end_of_zstd(name, file.fileno()))
     decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # As made by `zstd --long=31`.
-    reader: Any = decompressor.stream_reader(file, read_size=CHUNK, read_across_frames=True)
+    reader: Any = decompressor.stream_reader(frames, read_size=CHUNK, read_across_frames=True)
     return io.BufferedReader(reader)
 
 
-def check_zstd_is_whole(name: str, fd: int) -> None:
+class FirstBytes(NamedTuple):
+    file: BinaryIO
+    end: int
+
+    def read(self, size: int) -> bytes:
+        return self.file.read(min(size, self.end - self.file.tell()))
+
+
+def end_of_zstd(name: str, fd: int) -> int:
     """Walk the frames' block headers, since zstandard's reader takes a cut file for a finished one."""
     size, offset = os.fstat(fd).st_size, 0
 
@@ -178,6 +186,9 @@ def check_zstd_is_whole(name: str, fd: int) -> None:
         return int.from_bytes(os.pread(fd, length, at), "little")
 
     while offset < size:
+        # bsdtar pads what it writes to a pipe with zeros.
+        if size - offset < RECORD and not any(os.pread(fd, RECORD, offset)):
+            break
         magic = field(4, offset)
         if magic >> 4 == 0x184D2A5:  # A skippable frame.
             offset += 8 + field(4, offset + 4)
@@ -195,3 +206,4 @@ def check_zstd_is_whole(name: str, fd: int) -> None:
             offset += 3 + (1 if block >> 1 & 3 == 1 else block >> 3)
         offset += flags & 4
     field(0, offset)
+    return offset
