@@ -335,3 +335,11 @@ def test_only_the_allowed_cores_are_counted(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 128)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {5}, raising=False)
     assert usable_cores() == 1
+
+
+def test_a_hard_link_whose_target_was_replaced_can_be_mended(tmp_path):
+    link, newer = entry("b", tarfile.LNKTYPE, linkname="a"), entry("a", data=b"new")
+    archive = pack(tmp_path / "appended.tar", {"a": b"old"}, link, newer)
+    (unarchive(archive, tmp_path / "out").path / "b").unlink()
+    mended = unarchive(archive, tmp_path / "out")
+    assert (mended.action, contents(mended.path)) == ("mended", {"a": b"new", "b": b"old"})

@@ -31,6 +31,10 @@ BATCH_BYTES = 4 << 20
 CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
+class MissingTarget(BadArchive):
+    """A hard link names a file that was not unpacked before it."""
+
+
 class Admission:
     """Passes on the members that are wanted, once each is known to be safe and to fit."""
 
@@ -140,7 +144,8 @@ class Tree:
             self.symlinks[member.path] = self.symlinks[target]
             return SYMLINK
         if self.kinds.get(target) != FILE:
-            raise unsafe(reader.name, f"{member.path!r} links to {member.link!r}, which is not a file in it")
+            what = f"{member.path!r} links to {member.link!r}, which is not a file in it"
+            raise MissingTarget(*unsafe(reader.name, what).args)
         self.flush(reader)
         self.pool.wait()
         link = partial(os.link, target, member.path, src_dir_fd=self.root, dst_dir_fd=self.root)

@@ -27,7 +27,7 @@ from prefect_training.archive.sources import (
     verify,
 )
 from prefect_training.archive.threads import usable_cores
-from prefect_training.archive.tree import Admission, write_tree
+from prefect_training.archive.tree import Admission, MissingTarget, write_tree
 from prefect_training.errors import InvalidInput, TrainingError, TransientError
 
 DEFAULT_LIMITS = Limits()
@@ -181,7 +181,12 @@ class Unpacking:
         try:
             with explained(place.root):
                 paths = [self.fetch(source) for source in self.sources]
-                warnings = self.stage(paths, only) if only != set() else []
+                try:
+                    warnings = self.stage(paths, only) if only != set() else []
+                except MissingTarget:  # The record cannot know of a link whose target was later replaced.
+                    if only is None:
+                        raise
+                    only, warnings = None, self.stage(paths, None)
                 entries = earlier if only is not None else records.scan(place.staging)
                 self.protect_archives(paths, entries)
         except (InvalidInput, NoSpace) as error:
