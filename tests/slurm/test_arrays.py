@@ -5,6 +5,7 @@ import pytest
 
 from prefect_training import Job, JobFailed, Resources
 from prefect_training.slurm import poller
+from prefect_training.slurm.client import Client
 from tests.slurm.helpers import assert_nothing_is_left, backend_in, log_of, queued
 from tests.support.contract import execution, run
 from tests.support.processes import eventually
@@ -64,9 +65,13 @@ def test_1500_jobs_where_the_largest_index_is_1000(tmp_path, shims, monkeypatch)
         assert [call.split("--array=")[1].split()[0] for call in shims.calls("sbatch")] == ["1-1000", "1-500"]
         assert len(queued(cluster, "many")) == 1500
         assert "JobHeldUser" not in queued(cluster, "many").values()
+        # Slurm cuts a long list of ranges short unless it is told not to.
+        array = min(queued(cluster, "many")).partition("_")[0]
+        cluster.run("scancel", f"{array}_[{','.join(map(str, range(1, 200, 2)))}]")
+        assert sum(not row.state.ended for row in Client(None).queue("").values()) == 1400
         supervisor.stop_all()
         assert_nothing_is_left(cluster, "many")
-        assert len(shims.calls("scancel")) == 1
+        assert len(shims.calls("scancel")) == 2
 
 
 def test_more_jobs_than_the_submit_limit_go_in_by_turns(slurm, counter, tmp_path, caplog):

@@ -53,7 +53,7 @@ def test_ranks_are_laid_over_the_groups_of_a_heterogeneous_job(backend, second):
 
 def test_a_rank_that_fails_stops_the_others(backend):
     ranks = [Ranks(command=["sleep", "600"], count=1), Ranks(command=["false"], count=1)]
-    with pytest.raises(JobFailed, match="task 1: Exited with exit code 1"):
+    with pytest.raises(JobFailed, match=r"exited with status 1 on n.*: rank 1 failed first"):
         run(backend, Job(name="failing", ranks=ranks))
 
 

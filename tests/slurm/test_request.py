@@ -113,6 +113,12 @@ def test_a_quoted_value_is_read_back(value):
     assert script_options(f"#SBATCH --comment={shlex.quote(value)}", "") == [{"comment": value}]
 
 
+def test_an_empty_script_is_refused(tmp_path):
+    (tmp_path / "job.sh").write_text("\n")
+    with pytest.raises(InvalidInput, match=r"job\.sh is empty"):
+        options(Job(name="n", script=tmp_path / "job.sh"))
+
+
 def test_every_field_of_the_block_is_explained():
     assert all(field.title and field.description for field in SlurmCluster.model_fields.values())
     assert SlurmCluster.model_json_schema()["required"] == ["work_dir"]

@@ -78,6 +78,27 @@ def test_what_only_the_worker_has_is_uploaded_once_by_content(login_node, backen
     assert len(list(uploads.iterdir())) == 2
 
 
+def test_an_upload_that_was_cut_short_goes_on_from_where_it_was(login_node, backend, tmp_path, monkeypatch):
+    if not login_node.worker_only:
+        pytest.skip("hiding a folder from the login node needs a mount namespace")
+    archive = login_node.worker_only / "data.zip"
+    archive.write_bytes(os.urandom(3 << 20))
+    call, offsets = ssh.Connection.call, []
+
+    def fail_the_second_write(connection, operation, *arguments, **options):
+        if operation == "write":
+            offsets.append(arguments[1] >> 20)
+            if len(offsets) == 2:
+                raise TransientError("The connection dropped.")
+        return call(connection, operation, *arguments, **options)
+
+    monkeypatch.setattr(ssh.Connection, "call", fail_the_second_write)
+    with pytest.raises(TransientError):
+        backend().files.stage(str(archive))
+    assert backend().files.read([backend().files.stage(str(archive))]) == [archive.read_bytes()]
+    assert offsets == [0, 1, 1, 2]
+
+
 def test_locations_may_exist_only_on_the_cluster(login_node):
     (login_node.folder / "home/theirs.txt").write_text("remote rows")
     backend = backend_in(login_node.folder, **login_node.fields, work_dir="~/jobs")

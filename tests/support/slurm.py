@@ -193,6 +193,8 @@ class Cluster:
 
     def _cancel_jobs(self):
         """Job steps outlive the daemons, so they must end first."""
+        if self.daemons["slurmctld"].poll() is not None:
+            return
         with suppress(AssertionError, subprocess.TimeoutExpired):
             self.run("scancel", "--user=root", timeout=15)
             eventually(lambda: not self.run("squeue", "--noheader", timeout=15), timeout=60)

@@ -88,6 +88,9 @@ class Job(Program):
             return ""
         path = self.on_worker(self.script)
         try:
-            return path.read_text(encoding="utf-8-sig")
+            text = path.read_text(encoding="utf-8-sig")
         except (OSError, UnicodeDecodeError) as error:
             raise InvalidInput(f"script: cannot read {path} ({error}). Name a UTF-8 text file.") from None
+        if not text.strip():
+            raise InvalidInput(f"script: {path} is empty. Save it, or name another file.")
+        return text

@@ -1,5 +1,7 @@
 """Weighing what Slurm says about an attempt against what its job wrote down."""
 
+import re
+import signal
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -83,6 +85,21 @@ def judge(claim: Claim, events: Sequence[Event], snapshot: Snapshot) -> JobStatu
         node=(row and row.node) or known.node,
         seconds=max(known.seconds or 0, row.seconds or 0) if row and events else known.seconds,
     )
+
+
+def with_sruns_account(failure: JobStatus, log_tail: str) -> JobStatus:
+    """For Slurm a job whose step ran out of memory has merely failed, and srun exits with the status of the
+    ranks that it killed rather than of the one at fault."""
+    if re.search(r"^srun: error: .*: Out Of Memory$", log_tail, re.MULTILINE):
+        return replace(failure, state=JobState.OUT_OF_MEMORY)
+    first = re.search(
+        r"^srun: error: (\S+): tasks? (\S+): Exited with exit code (\d+)$", log_tail, re.MULTILINE
+    )
+    if first and failure.exit_code in (128 + signal.SIGTERM, 128 + signal.SIGKILL):
+        return replace(
+            failure, node=first[1], exit_code=int(first[3]), reason=f"rank {first[2]} failed first"
+        )
+    return failure
 
 
 def _row(snapshot: Snapshot, job_id: str, name: str) -> Row | None:

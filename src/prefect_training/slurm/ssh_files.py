@@ -89,15 +89,16 @@ class SshFiles(PosixFiles):
         if content is None or self._exists(at):
             return at
         source, folder = os.path.abspath(location), posixpath.dirname(at)
-        draft = f"{self.root}/uploads/.{uuid4().hex}"
+        # Whoever uploads this content writes the same bytes in the same order, so any can go on from there.
+        draft = f"{self.root}/uploads/.{content}"
+        copy = f"{draft}/{posixpath.basename(at)}"
+        arrived = {name: size for name, size, *_ in self._call("walk", copy)}
 
         def upload(name: str, size: int, mode: int) -> None:
-            target = f"{draft}/{posixpath.basename(at)}{name}"
             with open(source + name, "rb") as file:
-                for offset in range(0, size or 1, _PIECE_BYTES):
-                    self._call(
-                        "write", target, offset, b64encode(file.read(_PIECE_BYTES)).decode(), mode | 0o600
-                    )
+                for offset in range(file.seek(arrived.get(name, 0)), size or 1, _PIECE_BYTES):
+                    piece = b64encode(file.read(_PIECE_BYTES)).decode()
+                    self._call("write", copy + name, offset, piece, mode | 0o600)
 
         _for_each(agent.walk(source), upload)
         self._call("move_in", draft, folder)

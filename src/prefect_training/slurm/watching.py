@@ -1,6 +1,5 @@
 """Following attempts: by their files many times a second, and through the shared poller now and then."""
 
-import re
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,8 +20,6 @@ from prefect_training.slurm.settings import SlurmSettings
 from prefect_training.slurm.strays import cancel_strays
 
 _WAITING_JOBS_IN_A_READ = 50
-# A job whose srun step ran out of memory has, for Slurm, merely failed.
-_STEP_OUT_OF_MEMORY = re.compile(rb"^srun: error: .*: Out Of Memory$", re.MULTILINE)
 _LOG_TAIL_BYTES = 4096
 _OWN_WAITS = ("JobArrayTaskLimit", "Dependency ")
 
@@ -198,11 +195,7 @@ class Watcher:
                 status = replace(status, state=JobState.CANCELLED, reason="", exit_code=None)
             elif status.state is JobState.FAILED:
                 tail = self._files.read_part(job.attempt.path("log"), -_LOG_TAIL_BYTES, _LOG_TAIL_BYTES)
-                status = (
-                    replace(status, state=JobState.OUT_OF_MEMORY)
-                    if _STEP_OUT_OF_MEMORY.search(tail)
-                    else status
-                )
+                status = judging.with_sruns_account(status, tail.decode(errors="replace"))
             endings[job.attempt.path("end.json")] = Ending(status=status)
         for job, ending in zip(ended, Ending.publish(self._files, endings), strict=True):
             job.status = ending.status
