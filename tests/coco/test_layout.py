@@ -66,3 +66,21 @@ def test_official_val_alone_passes_but_no_other_split_may_lack_its_images(tmp_pa
     assert "train2017 is left out" in report.warnings[0]
     (tmp_path / "annotations/instances_train2017.json").rename(tmp_path / "annotations/instances_mine.json")
     assert "images missing" in check_coco(tmp_path).errors[0]
+
+
+@pytest.mark.parametrize("kept", [0, 100])
+@pytest.mark.parametrize("layout", ["fiftyone", "plain names"])
+def test_a_split_whose_file_was_cut_is_an_error(layout, kept, tmp_path):
+    for name in ("val", "train"):
+        file = write_split(tmp_path, *(part.format(name) for part in LAYOUTS[layout][:2]))
+    file.write_text(file.read_text()[:kept])
+    (error,) = check_coco(tmp_path).errors
+    assert error.startswith(f"{file.relative_to(tmp_path)}: it is")
+
+
+def test_a_file_that_ends_in_many_categories_is_found(tmp_path):
+    content = document()
+    content["images"][1]["note"] = "x" * 70_000
+    content["categories"] += [{"id": n, "name": f"species {n}"} for n in range(10, 3000)]
+    file = write_split(tmp_path, "train.json", "train", content)
+    assert [split.annotations for split in find_splits(tmp_path)] == [file]

@@ -91,8 +91,11 @@ def looks_like_coco(file: Path) -> bool:
         return False
     if stem == "_annotations.coco" or (NAMED.fullmatch(stem) and not text.startswith("[")):
         return True
+    if not text:
+        return stem in UNNAMED or bool(SPLIT.fullmatch(stem))
     keys = set(re.findall(r'"(images|annotations|categories|file_name|image_id)"\s*:', text))
-    return text.startswith("{") and len(keys) >= 3
+    # A file that was cut, or that ends in a long list of categories, may show only its images.
+    return text.startswith("{") and (len(keys) >= 3 or keys == {"images", "file_name"})
 
 
 def describe(file: Path, root: Path) -> SplitFiles:
