@@ -128,6 +128,22 @@ def test_once_per_node_runs_once_shares_its_result_and_spreads_its_failure(tmp_p
     assert log.endswith("ZeroDivisionError: division by zero\n")
 
 
+TWICE = """
+import time
+from prefect_training import world
+
+for stage in ("first", "second"):
+    with world.init(device="cpu") as w:
+        print("got", w.once_per_node(lambda: time.sleep(0.5) or stage))
+"""
+
+
+def test_a_second_block_does_not_see_the_first_one_s_results(tmp_path):
+    (tmp_path / "twice.py").write_text(TWICE)
+    log = output_of(*LAUNCH, "--processes", 2, "twice.py", cwd=tmp_path)
+    assert sorted(re.findall(r"got (\w+)", log)) == ["first", "first", "second", "second"]
+
+
 def test_a_port_in_use_is_reported():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])
