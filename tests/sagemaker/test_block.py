@@ -83,7 +83,8 @@ def test_a_saved_block_comes_back_whole_and_uses_its_saved_credentials(aws):
 def test_the_jobs_command_lists_and_cancels_a_search_that_was_left_running(aws, search, capsys, caplog):
     class Restarted(Run):
         def raise_if_stopping(self):
-            raise SystemExit
+            if aws.sagemaker.tuning_jobs:
+                raise SystemExit
 
     aws.sagemaker.play = lambda job: None
     aws.block().save("jobs", overwrite=True)

@@ -157,6 +157,16 @@ def test_with_no_best_job_the_error_shows_the_expression(scripted, search, tune)
     assert len(failure.value.result.trials) == 3
 
 
+def test_a_search_that_ended_unwatched_with_no_best_runs_again_once_mended(scripted, search, tune, tmp_path):
+    play, scripted.sagemaker.play = scripted.sagemaker.play, lambda job: Outcome()
+    with pytest.raises(SystemExit):
+        tune(search(), sys.exit)
+    eventually(lambda: only_job(scripted)["HyperParameterTuningJobStatus"] == "Completed")
+    (tmp_path / "code/fit.py").write_text("print('score=1')")
+    scripted.sagemaker.play = play
+    assert len(tune(search()).ranked) == 3
+
+
 def test_a_larger_budget_is_continued_by_warm_start(scripted, search, tune):
     first = tune(search(seed=0))
     assert tune(search(seed=0, max_trials=2)) == first
@@ -180,8 +190,6 @@ def test_trials_of_other_source_are_never_mixed_in(scripted, search, tune, tmp_p
     with pytest.raises(StaleResult, match=r"fit\.py changed"):
         tune(search(max_trials=5))
     only_job(scripted)["HyperParameterTuningJobStatus"] = "Stopped"
-    with pytest.raises(TuningFailed):
-        tune(search())
     assert len(tune(search()).trials) == 3
     assert len(scripted.sagemaker.training_jobs) == 6
 

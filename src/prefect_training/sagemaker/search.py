@@ -67,7 +67,9 @@ class Search:
         )
         self._backend = backend
         self._run = run
-        self._supervisor = Supervisor(backend, run)
+        self._supervisor = Supervisor(
+            backend, run, is_useful=lambda attempt: "BestTrainingJob" in (backend.last_reply(attempt) or {})
+        )
         self._watch: _Watch | None = None
 
     def plan(self) -> str:
