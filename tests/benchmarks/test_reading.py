@@ -242,3 +242,11 @@ def test_a_damaged_file_never_crashes_the_reader(read, sample, data):
     with warnings.catch_warnings(action="ignore"), suppress(InvalidInput):
         table = read(damaged, "copy-n0ton1-1gib.json" if sample.startswith("{") else "log")
         assert np.isfinite(table["value"].dropna()).all()
+
+
+def test_rccl_s_columns_about_the_algorithm_are_passed_over(read):
+    log = (
+        "# size count type redop root time algbw busbw #wrong time algbw busbw #wrong algo proto nchannels\n"
+    )
+    log += "1024 256 float sum -1 20.48 0.05 0.03 0 10.24 0.10 0.06 0 RING LL128 32\n"
+    assert list(read(log)["value"]) == [20.48, 0.05, 0.03, 10.24, 0.1, 0.06]

@@ -13,6 +13,7 @@ _RANK = re.compile(r"#\s*Rank\s+(\d+)\s.*\bPid\b")
 _ROW = re.compile(r"(\d+)\s+\d+\s+([a-z]\w*)(?:\s+(sum|prod|min|max|avg|mulsum|none))?(.*)")
 _DEBUG = re.compile(r"[A-Za-z][\w.-]*:\d+:\d+ \[\d+\] .*")
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[ T][\d:.]+$")
+_TUNING = ("algo", "proto", "nchannels")
 _METRICS = {"time": "time", "cputime": "CPU time", "algbw": "algorithm bandwidth", "busbw": "bus bandwidth"}
 
 
@@ -32,7 +33,7 @@ def read(document: Document) -> Iterator[list[Reading]]:
 def _table(document: Document, name: str, ranks: str, lines: list[str]) -> Iterator[Reading]:
     header = lines[0].split()
     first = next(position for position, word in enumerate(header) if word in _METRICS)
-    columns = [word for word in header[first:] if word != "timestamp"]
+    columns = [word for word in header[first:] if word not in ("timestamp", *_TUNING)]
     time_unit = next((m[1] for line in lines[1:3] if (m := re.search(r"\(([num]?s)\)", line))), "us")
     rows = [row for line in _rejoined(lines[1:]) if (row := _ROW.fullmatch(line))]
     if not rows:
@@ -41,6 +42,8 @@ def _table(document: Document, name: str, ranks: str, lines: list[str]) -> Itera
         document.problems.append(f"{name} failed its own check of the results (out of bounds values)")
     for row in rows:
         size, cells = int(row[1]), _TIMESTAMP.sub("", row[4]).split()
+        if "algo" in header:
+            cells = cells[: -len(_TUNING)]
         if "root" in header and (cells[:1] == ["-1"] or len(cells) > len(columns)):
             cells = cells[1:]
         if len(cells) != len(columns) or not all(map(CELL.fullmatch, cells)):
