@@ -250,3 +250,9 @@ def test_rccl_s_columns_about_the_algorithm_are_passed_over(read):
     )
     log += "1024 256 float sum -1 20.48 0.05 0.03 0 10.24 0.10 0.06 0 RING LL128 32\n"
     assert list(read(log)["value"]) == [20.48, 0.05, 0.03, 10.24, 0.1, 0.06]
+
+
+def test_a_cut_nccl_row_does_not_pass_its_root_off_as_a_time(read):
+    log = NCCL.replace("-1  40.96", "1  40.96").removesuffix("N/A\n")
+    with pytest.raises(InvalidInput, match="row for 1024 bytes is incomplete"):
+        read(log, strict=True)

@@ -13,6 +13,7 @@ _RANK = re.compile(r"#\s*Rank\s+(\d+)\s.*\bPid\b")
 _ROW = re.compile(r"(\d+)\s+\d+\s+([a-z]\w*)(?:\s+(sum|prod|min|max|avg|mulsum|none))?(.*)")
 _DEBUG = re.compile(r"[A-Za-z][\w.-]*:\d+:\d+ \[\d+\] .*")
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[ T][\d:.]+$")
+_ROOT = re.compile(r"-1|\d{1,4}")  # A time below 10,000 has decimals.
 _TUNING = ("algo", "proto", "nchannels")
 _METRICS = {"time": "time", "cputime": "CPU time", "algbw": "algorithm bandwidth", "busbw": "bus bandwidth"}
 
@@ -44,7 +45,7 @@ def _table(document: Document, name: str, ranks: str, lines: list[str]) -> Itera
         size, cells = int(row[1]), _TIMESTAMP.sub("", row[4]).split()
         if "algo" in header:
             cells = cells[: -len(_TUNING)]
-        if "root" in header and (cells[:1] == ["-1"] or len(cells) > len(columns)):
+        if "root" in header and cells and (_ROOT.fullmatch(cells[0]) or len(cells) > len(columns)):
             cells = cells[1:]
         if len(cells) != len(columns) or not all(map(CELL.fullmatch, cells)):
             document.problems.append(f"the {name} row for {size} bytes is incomplete")
