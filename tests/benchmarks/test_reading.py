@@ -256,3 +256,9 @@ def test_a_cut_nccl_row_does_not_pass_its_root_off_as_a_time(read):
     log = NCCL.replace("-1  40.96", "1  40.96").removesuffix("N/A\n")
     with pytest.raises(InvalidInput, match="row for 1024 bytes is incomplete"):
         read(log, strict=True)
+
+
+def test_nccl_cycles_under_one_header_are_runs(read):
+    again = NCCL.splitlines(keepends=True)[-1].replace("40.96", "50.00")
+    times = read(NCCL + again).query("metric == 'time out-of-place' and benchmark.str.contains('half')")
+    assert values(times, "run") == {1: 40.96, 2: 50}

@@ -1,7 +1,8 @@
 """nccl-tests and rccl-tests: one row for each size, with out-of-place and in-place columns."""
 
 import re
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 
 from prefect_training.benchmarks.document import CELL, Document, Reading, printed
 
@@ -28,7 +29,17 @@ def read(document: Document) -> Iterator[list[Reading]]:
         ]
         ranks = {match[1] for line in banner if (match := _RANK.match(line))}
         name = f"nccl {named[-1]}" if named else "nccl"
-        yield list(_table(document, name, f"{len(ranks)} ranks" if ranks else "", lines[header:end]))
+        yield from _cycles(_table(document, name, f"{len(ranks)} ranks" if ranks else "", lines[header:end]))
+
+
+def _cycles(readings: Iterator[Reading]) -> Iterable[list[Reading]]:
+    """With `--run_cycles`, the sizes come again under the same header."""
+    seen: Counter[object] = Counter()
+    cycles = defaultdict(list)
+    for reading in readings:
+        seen[key := (reading.benchmark, reading.metric, reading.size_bytes)] += 1
+        cycles[seen[key]].append(reading)
+    return cycles.values()
 
 
 def _table(document: Document, name: str, ranks: str, lines: list[str]) -> Iterator[Reading]:
