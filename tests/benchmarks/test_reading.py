@@ -262,3 +262,10 @@ def test_nccl_cycles_under_one_header_are_runs(read):
     again = NCCL.splitlines(keepends=True)[-1].replace("40.96", "50.00")
     times = read(NCCL + again).query("metric == 'time out-of-place' and benchmark.str.contains('half')")
     assert values(times, "run") == {1: 40.96, 2: 50}
+
+
+def test_mlc_s_non_temporal_writes_are_read(read):
+    log = "Measuring Peak Injection Memory Bandwidths for the system\n"
+    log += "ALL Reads        :\t 300.5\nAll NT writes    :\t 200.5\n1:1 Read-NT write:\t 100.5\n"
+    expected = {"ALL Reads": 300.5, "All NT writes": 200.5, "1:1 Read-NT write": 100.5}
+    assert values(read(log), "metric") == expected

@@ -17,7 +17,7 @@ _SECTIONS = {
     r"cache-to-cache": ("mlc cache-to-cache", "latency", "ns"),
 }
 _HEADER = re.compile(r"(?i)(?:writer )?(numa node|socket)((?:\s+\d+)+)")
-_SINGLE = re.compile(rf"(.*(?:Reads|Writes|like|latency))\s*[:\s]\s*({NUMBER})")
+_SINGLE = re.compile(rf"(.*(?:Reads|[Ww]rites?|like|latency))\s*[:\s]\s*({NUMBER})")
 _LOADED = re.compile(rf"(\d+)\s+({NUMBER})\s+({NUMBER})")
 _IDLE = re.compile(rf"Each iteration took .*clocks\s*\(\s*({NUMBER})\s*ns\)")
 
