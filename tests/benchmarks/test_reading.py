@@ -269,3 +269,9 @@ def test_mlc_s_non_temporal_writes_are_read(read):
     log += "ALL Reads        :\t 300.5\nAll NT writes    :\t 200.5\n1:1 Read-NT write:\t 100.5\n"
     expected = {"ALL Reads": 300.5, "All NT writes": 200.5, "1:1 Read-NT write": 100.5}
     assert values(read(log), "metric") == expected
+
+
+@pytest.mark.parametrize("stamp", ["2026-03-01T09:15:02Z ", "Mar 01 09:15:02 ", "09:15:02  ", "[09:15:02] "])
+def test_time_stamps_do_not_matter(read, stamp):
+    stamped = "".join(stamp + line for line in P2P.splitlines(keepends=True))
+    pd.testing.assert_frame_equal(read(stamped), read(P2P))

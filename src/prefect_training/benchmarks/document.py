@@ -13,7 +13,8 @@ NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 CELL = re.compile(rf"{NUMBER}|(?i:n/a|-?nan|-?inf)|-")
 
 _TERMINAL_CODES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|\(B)")
-_TIME = r"(?:\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[.,\d]*(?:Z|[+-]\d\d:?\d\d)?\]?:? ?)?"
+_DATE = r"(?:\d{4}-\d\d-\d\d[T ]|[A-Z][a-z]{2} [ \d]\d )?"
+_TIME = rf"(?:\[?{_DATE}\d\d:\d\d:\d\d[.,\d]*(?:Z|[+-]\d\d:?\d\d)?\]?:? ?)?"
 # Open MPI's `[1,0]<stdout>:`, Intel MPI's `[0] `, torchrun's `[rank0]:`, srun's `0: `, pdsh's `elm07: `.
 _PREFIX = re.compile(rf"{_TIME}(?:(\[[^\]\s]+\])+(?:<std\w+>)?:?|\s*([\w.-]+):(?=\s))?\s?{_TIME}")
 
