@@ -275,3 +275,11 @@ def test_mlc_s_non_temporal_writes_are_read(read):
 def test_time_stamps_do_not_matter(read, stamp):
     stamped = "".join(stamp + line for line in P2P.splitlines(keepends=True))
     pd.testing.assert_frame_equal(read(stamped), read(P2P))
+
+
+@pytest.mark.parametrize(
+    ("heading", "scale"), [("Size (MiB)", 2**20), ("Message size [bytes]", 1), ("size_kb", 1000)]
+)
+def test_a_csv_s_size_heading_may_name_its_unit(read, heading, scale):
+    table = read(f"test;{heading};Bandwidth (GB/s)\ncopy;1;2,5\ncopy;16;9,5\n")
+    assert values(table, "size_bytes", "run") == {(scale, 1): 2.5, (16 * scale, 1): 9.5}

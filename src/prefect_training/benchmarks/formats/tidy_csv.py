@@ -17,12 +17,13 @@ NAME = "a CSV with a value column"
 _ALIASES = {
     **dict.fromkeys(["src", "from", "sourcenode"], "source"),
     **dict.fromkeys(["dst", "dest", "to", "destinationnode"], "destination"),
-    **dict.fromkeys(["size", "bytes", "sizeb", "messagesize"], "size_bytes"),
+    "bytes": "size_bytes",
     "units": "unit",
     "test": "benchmark",
     **{name.replace("_", ""): name for name in [*COLUMNS, "format_version"]},
 }
 _WITH_UNIT = re.compile(r"(.+?)\s*[(\[](.+)[)\]]")
+_SIZE = re.compile(r"(?:message|msg)?size(?:in)?(?:([kmgt]i?b)|b|bytes)?")
 _TITLE_ROWS = 50
 _SUMMARY_ROWS = ("total", "grand total", "sum", "average", "mean")
 
@@ -46,6 +47,8 @@ def read(document: Document) -> Iterator[list[Reading]]:
     numeric = [*values, *(position for position, name in enumerate(names) if name == "noise")]
     mark = spreadsheet.decimal_mark((r[i] for r in rows.values() for i in numeric if i < len(r)), delimiter)
 
+    size_unit = next((size[1] for cell in header if (size := _SIZE.fullmatch(_plain(cell)))), None)
+
     readings: list[Reading] = []
     runs: dict[str, int] = {}
     for line, row in rows.items():
@@ -61,6 +64,8 @@ def read(document: Document) -> Iterator[list[Reading]]:
         try:
             if len(row) <= max(values) or any(row[len(header) :]):
                 raise ValueError(f"{len(row)} cells where the header has {len(header)}")
+            if size_unit and cells.get("size_bytes", "")[-1:].isdecimal():
+                cells["size_bytes"] = f"{spreadsheet.number(cells['size_bytes'], mark):.12f}{size_unit}"
             readings += [_reading(cells, row[i], *named, mark, runs) for i, named in values.items()]
         except ValueError as error:
             document.problems.append(f"line {line}: {error}")
@@ -80,7 +85,11 @@ def _find_header(text: str) -> tuple[str, int, list[str]] | None:
 
 
 def _column(heading: str) -> str:
-    return _ALIASES.get(re.sub(r"[\W_]", "", heading.lower()), "")
+    return "size_bytes" if _SIZE.fullmatch(_plain(heading)) else _ALIASES.get(_plain(heading), "")
+
+
+def _plain(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading.lower())
 
 
 def _value_columns(header: list[str]) -> dict[int, tuple[str, str]]:
