@@ -126,3 +126,12 @@ def test_bad_options_are_explained(tmp_path):
         benchmarks.write_report(table, tmp_path / "file")
     with pytest.raises(InvalidInput, match="no values"):
         benchmarks.write_report(table[:0], tmp_path)
+
+
+@pytest.mark.parametrize("name", ["benchmarks.csv", "changes.csv"])
+def test_a_table_of_the_user_s_is_not_overwritten(tmp_path, name):
+    text = "source,destination,value,comment\n0,1,11.8,new cable\n1,0,12.1,\n"
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InvalidInput, match=f"{name} .*Choose another output folder"):
+        main([str(tmp_path), "--output", str(tmp_path)])
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: text}

@@ -107,6 +107,12 @@ def write_report(
 
 
 def _save_data(table: pd.DataFrame, verdict: Verdict, folder: Path, problems: list[str]) -> None:
+    # The verdict is written first, so a table with none beside it is the user's own.
+    for path in (folder / TABLE_FILE, folder / CHANGES_FILE):
+        if path.exists() and not (folder / VERDICT_FILE).exists():
+            raise InvalidInput(
+                f"{path} is not from a report and would be lost. Choose another output folder."
+            )
     with replacing(folder / VERDICT_FILE) as draft:
         draft.write_text(json.dumps({**verdict.to_json(), "problems": problems}, indent=2) + "\n")
     save(table, folder / TABLE_FILE)
