@@ -135,3 +135,9 @@ def test_a_table_of_the_user_s_is_not_overwritten(tmp_path, name):
     with pytest.raises(InvalidInput, match=f"{name} .*Choose another output folder"):
         main([str(tmp_path), "--output", str(tmp_path)])
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: text}
+
+
+def test_links_that_are_nearly_equal_look_alike(tmp_path, figures):
+    benchmarks.write_report(links(np.array([[np.nan, 100.0], [100.2, np.nan]])), tmp_path)
+    shade = figures["copy-bandwidth"].axes[0].collections[0].norm
+    assert shade(100.2) - shade(100.0) < 0.05

@@ -24,6 +24,8 @@ from prefect_training.reporting.figures import figure
 
 MOST_ANNOTATED = 32
 MOST_LABELS = 128
+# As a share of the values. On a narrower scale, healthy links would look very different.
+NARROWEST_SCALE = 0.1
 ALARM, OFF_SCALE = "#c62828", "#d9dde1"
 
 
@@ -46,8 +48,9 @@ def value_heatmap(
     diagonal = np.eye(*values.shape, dtype=bool) & matrix.among_peers
     off_scale = _off_scale(values, diagonal)
     low, high = np.nanmin(values[~off_scale]), np.nanmax(values[~off_scale])
-    if low == high:
-        low, high = low * 0.9, high * 1.1 or 1.0
+    if high - low <= NARROWEST_SCALE * high:
+        middle = (low + high) / 2
+        low, high = middle * (1 - NARROWEST_SCALE / 2), middle * (1 + NARROWEST_SCALE / 2) or 1.0
 
     # A tool that measures no copies to self has not missed them.
     expected = ~diagonal | np.isfinite(values[diagonal]).any()
