@@ -43,6 +43,8 @@ def _picker(slug: str, kind: type[Compute]) -> Schema:
     """The reference goes under its slug: from a bare one, "Copy to new run" cannot tell which tab to open."""
     # The default fits no tab's schema, so an empty picker is refused and starts no run somewhere else.
     saved = {"title": "Saved block", "type": "object", "block_type_slug": slug, "default": None}
+    # The older UI, which links in logs still open, reads only this spelling inside a tab.
+    saved["blockTypeSlug"] = slug
     return {
         "title": kind.get_block_type_name(),
         "type": "object",
