@@ -3,9 +3,7 @@
 import contextlib
 import inspect
 import re
-import runpy
 import shlex
-import textwrap
 
 import pytest
 from prefect.client.orchestration import get_client
@@ -13,14 +11,10 @@ from prefect.client.orchestration import get_client
 from prefect_training import blocks, cli, tasks
 from prefect_training.example.shapes import write_archive
 from prefect_training.flows.hpo import choose_tuning
+from tests.support.manual import FENCE, fenced, run_as_script
 from tests.support.processes import REPOSITORY
 
 PAGES = [*sorted(REPOSITORY.glob("*.md")), *sorted(REPOSITORY.glob("docs/*.md"))]
-FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
-
-
-def fenced(text, *languages):
-    return [textwrap.dedent(code) for _, language, code in FENCE.findall(text) if language in languages]
 
 
 def anchors(page):
@@ -29,7 +23,8 @@ def anchors(page):
 
 
 def python_examples():
-    texts = {page.name: page.read_text() for page in PAGES}
+    # SageMaker's page needs a tuning job to exist, so its examples run with that back end's tests.
+    texts = {page.name: page.read_text() for page in PAGES if page.name != "sagemaker.md"}
     for package in (tasks, blocks):
         texts |= {name: inspect.getdoc(getattr(package, name)) or "" for name in package.__all__}
     return {name: examples for name, text in texts.items() if (examples := fenced(text, "python"))}
@@ -76,12 +71,10 @@ def test_the_searches_that_pages_show_are_valid(page, tmp_path):
 @pytest.mark.usefixtures("prefect_server")
 @pytest.mark.parametrize("name", python_examples())
 def test_python_examples_run(name, tmp_path, monkeypatch):
-    """The examples of one page share their names, as for a reader who follows along."""
     monkeypatch.chdir(tmp_path)
     write_archive(tmp_path / "coco.tar")
-    (tmp_path / "example.py").write_text("\n".join(python_examples()[name]))
     with get_client(sync_client=True) as client:
         # Several examples save a block under the same name.
         for saved in client.read_block_documents():
             client.delete_block_document(saved.id)
-    runpy.run_path("example.py")
+    run_as_script(*python_examples()[name])

@@ -12,7 +12,8 @@ from prefect_training.jobs.run import Run
 from prefect_training.tasks import download_best_model, tune
 from tests.support.aws.instances import Outcome, packed, save
 from tests.support.aws.server import IMAGE, ROLE
-from tests.support.processes import eventually
+from tests.support.manual import fenced, run_as_script
+from tests.support.processes import REPOSITORY, eventually
 
 WEIGHTS = {"model.pt": b"weights", "code/serve.py": b"pass"}
 
@@ -215,3 +216,16 @@ def test_a_file_that_differs_from_its_checksum_is_not_accepted(aws, tmp_path):
     )
     with pytest.raises(TransientError, match="checksum differs"):
         backend.fetch_model(f"s3://{aws.bucket}/plain", tmp_path)
+
+
+@pytest.mark.usefixtures("prefect_server")
+def test_the_manuals_examples_run(aws, request_, tmp_path, monkeypatch):
+    saving, using = fenced((REPOSITORY / "docs/sagemaker.md").read_text(), "python")
+    monkeypatch.chdir(tmp_path)
+    run_as_script(saving)
+    aws.block().save("research", overwrite=True)
+    (tmp_path / "request.json").write_text(json.dumps(request_))
+    start_elsewhere(aws, request_)
+    run_as_script(using)
+    assert contents(tmp_path / "out/model") == WEIGHTS
+    assert len(json.loads((tmp_path / "out/result.json").read_text())["trials"]) == 3

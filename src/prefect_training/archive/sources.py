@@ -49,7 +49,8 @@ class LocalFile:
 
 
 def is_archive_name(name: str) -> bool:
-    return bool(ARCHIVE_NAME.fullmatch(name))
+    # By an old custom, PyTorch checkpoints have such names.
+    return bool(ARCHIVE_NAME.fullmatch(name)) and not name.endswith((".pth.tar", ".pt.tar"))
 
 
 def archives_in(folder: Location) -> list[str]:

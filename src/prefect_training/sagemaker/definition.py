@@ -23,14 +23,12 @@ from prefect_training.training.bundle import Bundle, package_bundle
 from prefect_training.training.description import Training
 
 _BUNDLE_NAME = "sourcedir.tar.gz"
-# PyTorch checkpoints, by an old custom.
-_NOT_TARS = (".pth.tar", ".pt.tar")
 
 
 def archives_in(data: Data) -> list[str]:
     """What a job unpacks: an archive, or a folder's archives if it has no folders of its own. Numbered
     tars are shards, which loaders read as they are."""
-    names = [name for name in data.sizes if is_archive_name(name) and not name.endswith(_NOT_TARS)]
+    names = [name for name in data.sizes if is_archive_name(name)]
     tars = [re.sub(r"\d+", "", name) for name in names if ".tar" in name.lower()]
     return [] if len(set(tars)) < len(tars) or any("/" in name for name in data.sizes) else sorted(names)
 
