@@ -4,6 +4,8 @@ import pytest
 
 from prefect_training.coco.check import check_coco
 from prefect_training.coco.layout import find_splits
+from prefect_training.coco.prepare import prepare
+from prefect_training.errors import InvalidInput
 from tests.coco.making import document, write_split
 
 # The annotation file, the image folder, and what file names start with.
@@ -84,3 +86,10 @@ def test_a_file_that_ends_in_many_categories_is_found(tmp_path):
     content["categories"] += [{"id": n, "name": f"species {n}"} for n in range(10, 3000)]
     file = write_split(tmp_path, "train.json", "train", content)
     assert [split.annotations for split in find_splits(tmp_path)] == [file]
+
+
+def test_several_annotation_files_are_not_taken_for_archives(tmp_path):
+    files = [str(write_split(tmp_path, f"annotations/instances_{n}.json", n)) for n in ("train", "val")]
+    with pytest.raises(InvalidInput, match=r"instances_train\.json is not an archive.*folder that holds"):
+        prepare(files, str(tmp_path / "out"))
+    assert not (tmp_path / "out").exists()

@@ -35,6 +35,12 @@ def prepare(data: str | list[str], destination: str, *, deep: bool = False, **un
         if unpacking.get("sha256"):
             raise InvalidInput(f"{locations[0]} is not an archive, so it has no SHA-256. Leave sha256 out.")
         return check_coco(locations[0], deep=deep)
+    for location in locations:
+        if is_unpacked(location) and not (os.path.isdir(location) and archives_in(location)):
+            raise InvalidInput(
+                f"{location} is not an archive, and only archives can be given several at a time. "
+                "Give the one folder that holds the whole data set."
+            )
     unpacked = unarchive(locations, destination, **unpacking)
     report = check_coco(unpacked.path, deep=deep)
     report.warnings.extend(unpacked.warnings)
