@@ -48,7 +48,13 @@ def install(client: SyncPrefectClient, automation: AutomationCore, replace: bool
         return "created"
     if not replace or (found[0].trigger, found[0].enabled) == (automation.trigger, automation.enabled):
         return "unchanged"
-    client.update_automation(found[0].id, automation)
+    # The trigger keeps its id, which the client's models lack, or it would forget the runs under way.
+    path = {"id": found[0].id}
+    fields = automation.model_dump(mode="json")
+    fields["trigger"]["id"] = client.request("GET", "/automations/{id}", path_params=path).json()["trigger"][
+        "id"
+    ]
+    client.request("PUT", "/automations/{id}", path_params=path, json=fields)
     return "updated"
 
 

@@ -10,7 +10,7 @@ from prefect.client.schemas.actions import DeploymentScheduleCreate, DeploymentU
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import construct_schedule
 from prefect.exceptions import ObjectNotFound
-from prefect.flows import load_flow_from_entrypoint
+from prefect.flows import Flow, load_flow_from_entrypoint
 from prefect.utilities.callables import parameter_schema
 
 from prefect_training.jobs.config import read_yaml
@@ -72,7 +72,7 @@ def _register(
 ) -> Registered:
     """`chosen` and what follows from the code are always set, and `first` only in a new deployment. The
     entry's own settings are set when it is new or was edited, which its digest in `version` tells."""
-    flow = load_flow_from_entrypoint(entry["entrypoint"], use_placeholder_flow=False)
+    flow: Flow[..., Any] = load_flow_from_entrypoint(entry["entrypoint"], use_placeholder_flow=False)
     found = _find(client, f"{flow.name}/{name}")
     wanted = {
         "entrypoint": entry["entrypoint"],
@@ -90,7 +90,7 @@ def _register(
         flow_id = client.create_flow_from_name(flow.name)
         created = client.create_deployment(flow_id, name, enforce_parameter_schema=True, **wanted)
         return Registered(created, flow.name, name, "created")
-    if changed := {field: value for field, value in wanted.items() if getattr(found, field) != value}:
+    if changed := {field: value for field, value in wanted.items() if _value(found, field) != value}:
         if "schedules" in changed:
             changed["schedules"] = [one.model_dump(exclude_unset=True) for one in changed["schedules"]]
         client.update_deployment(found.id, DeploymentUpdate(**changed))
@@ -102,6 +102,12 @@ def _find(client: SyncPrefectClient, full_name: str) -> DeploymentResponse | Non
         return client.read_deployment_by_name(full_name)
     except ObjectNotFound:
         return None
+
+
+def _value(found: DeploymentResponse, field: str) -> object:
+    if field == "concurrency_limit":
+        return found.global_concurrency_limit and found.global_concurrency_limit.limit
+    return getattr(found, field)
 
 
 def _settings(entry: Fields, found: DeploymentResponse | None) -> Fields:

@@ -69,7 +69,7 @@ def command(
         for deployment in deployments:
             runner.add_deployment(_AlreadyRegistered(id=deployment.id, name=deployment.name))
             print(deployment)
-        print(f"\nServing from {Path.cwd()}. Open {get_current_settings().ui_url}/deployments", flush=True)
+        print(f"\nServing from {Path.cwd()}. Open {get_current_settings().ui_url}", flush=True)
         with suppress(KeyboardInterrupt):
             asyncio.run(runner.start())
 

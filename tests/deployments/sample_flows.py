@@ -67,5 +67,14 @@ def with_subflow(folder: str):
         in_turn(folder)
 
 
+@flow
+def caller(folder: str, called: str):
+    {"mapped": mapped, "own_code": own_code}[called](folder)
+
+
+def serving(_):
+    caller.serve("sample")
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](sys.argv[2])

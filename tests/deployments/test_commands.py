@@ -158,7 +158,7 @@ def test_outputs_stay_out_of_a_folder_that_a_worker_deletes(tmp_path, monkeypatc
 def test_serve_starts_a_server_with_the_ui_and_ctrl_c_stops_both(serve_alone):
     process, address, log = serve_alone
     eventually(lambda: f"Open {address}" in log.read_text() or process.poll() is not None, PATIENCE)
-    assert "<html" in httpx.get(f"{address}/deployments", follow_redirects=True).text.lower()
+    assert "<html" in httpx.get(address, headers={"Accept": "text/html"}, follow_redirects=True).text
     assert len(httpx.post(f"{address}/api/deployments/filter").json()) == log.read_text().count("-served")
     os.killpg(process.pid, signal.SIGINT)
     process.wait(120)
