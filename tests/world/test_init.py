@@ -132,9 +132,13 @@ TWICE = """
 import time
 from prefect_training import world
 
-for stage in ("first", "second"):
-    with world.init(device="cpu") as w:
+def train(stage):
+    with world.init(device="cpu", timeout=60) as w:
         print("got", w.once_per_node(lambda: time.sleep(0.5) or stage))
+        time.sleep(w.is_main)  # The other rank reaches the next block first.
+
+train("first")
+train("second")
 """
 
 

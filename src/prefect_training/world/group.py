@@ -9,7 +9,6 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import count
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from prefect_training.errors import TrainingError
@@ -26,8 +25,8 @@ T = TypeVar("T")
 RENDEZVOUS_SECONDS = 900.0
 # These can give each rank GPUs of its own. Under the others, a node's ranks all see the same ones.
 BINDING_LAUNCHERS = ("slurm", "openmpi", "pmi")
-# The store can outlive a block, so each block keeps its keys apart.
-_BLOCKS = count()
+# One for each block so far. They stay open, as a quick rank reaches the next block before rank 0 leaves this.
+_STORES: list[Store] = []
 
 
 class PeerFailed(TrainingError):
@@ -123,7 +122,8 @@ def init(
     with _exported({**world.variables(), **interface_variables(world)}):
         store = _meet(world, timeout)
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-        own_store = dist.PrefixStore(f"world-{restart}-{next(_BLOCKS)}", store)
+        _STORES.append(store)
+        own_store = dist.PrefixStore(f"world-{restart}-{len(_STORES)}", store)
         if world.launcher in ("openmpi", "pmi") and world.nodes > 1:
             world = _with_counted_nodes(world, own_store)
             os.environ.update(world.variables())
