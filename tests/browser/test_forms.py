@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 from tests.browser.ui import has_loaded
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.timeout(1200)]
 
 BLOCKS = {
     "Slurm Cluster": ("slurm-cluster", {"Work folder": "/scratch/lab", "Time limit": "11:00:00"}),

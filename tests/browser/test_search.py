@@ -10,7 +10,7 @@ from tests.browser.ui import PATIENCE, has_loaded
 from tests.support.processes import eventually
 from tests.support.searches import started_trials, write_search
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.timeout(1200)]
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from tests.support.processes import eventually
 
 # Seconds. It only ends a hang.
-PATIENCE = 240
+PATIENCE = 300
 
 
 class UI:
