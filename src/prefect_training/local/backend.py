@@ -1,5 +1,6 @@
 """The back-end verbs for the worker's own machine."""
 
+import compileall
 import fcntl
 import os
 import shlex
@@ -135,6 +136,14 @@ class LocalBackend(ShellBackend):
         for attempt in attempts:
             if self._wrapper_died(attempt):
                 process_tree.stop(attempt.path(""))
+
+    def _stage_package(self) -> None:
+        first = self.package_folder not in self._staged
+        super()._stage_package()
+        if first and sys.dont_write_bytecode:
+            # Every job would otherwise compile these again.
+            for part in ("", "jobs", "local", "world"):
+                compileall.compile_dir(f"{self.package_folder}/prefect_training/{part}", maxlevels=0, quiet=2)
 
     def _batch_entry(self, submission: Submission) -> dict[str, object]:
         resources = submission.work.program.resources

@@ -76,6 +76,10 @@ class SageMakerBackend(Backend):
                 f"{work.name} is a Job, and SageMaker runs no plain commands. "
                 "Describe it as a Training and call train, or use a LocalMachine or SlurmCluster block."
             )
+        if work.program.resources.after:
+            raise InvalidInput(
+                "resources.after: SageMaker has no dependencies. Order the tasks in your flow instead."
+            )
         settings = self.aws.settings
         self.aws.require_nearby("output_uri", self.files.root)
         parts: dict[str, str] = {}

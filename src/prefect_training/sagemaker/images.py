@@ -28,7 +28,7 @@ def _pytorch_image(region: str, instance_type: str, version: str | None) -> str:
     except ImportError:
         raise InvalidInput(
             "Looking up AWS's PyTorch image needs the SageMaker SDK. "
-            "Run `pip install 'prefect-training[sagemaker]'`, or set the block's image."
+            "Run `pip install 'sagemaker-core>=2.27' six`, or set the block's image."
         ) from None
     try:
         return str(

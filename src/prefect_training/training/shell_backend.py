@@ -1,6 +1,5 @@
 """What the back ends that run bash scripts on a POSIX file system have in common."""
 
-import compileall
 import re
 import shlex
 import sys
@@ -155,9 +154,5 @@ class ShellBackend(Backend):
             self.files.publish(
                 {f"{folder}/{name}": content for name, content in package_bundle().files.items()}
             )
-            if self.files.shared:
-                # Where PYTHONDONTWRITEBYTECODE is set, every job would otherwise compile these again.
-                for part in ("", "jobs", "local", "world"):
-                    compileall.compile_dir(f"{folder}/prefect_training/{part}", maxlevels=0, quiet=2)
             self.files.publish({f"{folder}/complete": b""})
         self._staged.add(folder)
