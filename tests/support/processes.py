@@ -1,5 +1,6 @@
 """Ports, waiting and child processes, for tests that drive real programs."""
 
+import signal
 import socket
 import subprocess
 import sys
@@ -9,6 +10,10 @@ from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
+
+# A shell's `&` ignores Ctrl-C, and the children that tests send it to would inherit that.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def free_port():
