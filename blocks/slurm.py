@@ -11,7 +11,7 @@ from prefect_training.blocks.compute import ShellCompute
 from prefect_training.slurm.settings import SlurmSettings
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Mapping
 
     from prefect_training.jobs.run import Run
     from prefect_training.slurm.backend import SlurmBackend
@@ -60,7 +60,7 @@ class SlurmCluster(ShellCompute, SlurmSettings):
         return ShellCompute.plan_tuning(self._for_trials(), tuning, run)
 
     def run_tuning(
-        self, tuning: Tuning, run: Run, on_progress: Callable[[TuningResult], None]
+        self, tuning: Tuning | Mapping[str, Any], run: Run, on_progress: Callable[[TuningResult], None]
     ) -> TuningResult:
         return ShellCompute.run_tuning(self._for_trials(), tuning, run, on_progress)
 

@@ -64,7 +64,7 @@ class ImageFiles:
 
         ordered = sorted(paths)
         with ThreadPool(usable_cores()) as pool:
-            self.decoded.update(zip(ordered, pool.imap(decode_image, ordered, chunksize=16)))  # noqa: B905
+            self.decoded.update(zip(ordered, pool.imap(decode_image, ordered, chunksize=16)))
 
 
 def decode_image(path: str) -> Decoded:
