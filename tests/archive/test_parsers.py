@@ -192,7 +192,7 @@ def test_a_blank_stretch_is_not_taken_for_the_end(tmp_path):
         ("a.zip", b"", "is empty"),
         ("a.tar", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         ("a.zip", b"7z\xbc\xaf\x27\x1c", "7z"),
-        ("a.tar.gz", gzip.compress(b"{}"), "not a tar"),
+        ("a.tar.gz", gzip.compress(b"{}", mtime=0), "not a tar"),
         ("a.tar", b"hello", "starts with b'hello'"),
     ],
 )
