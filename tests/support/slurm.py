@@ -94,6 +94,8 @@ class Cluster:
         port, setup = self._new_port(), self.folder / "setup.sql"
         setup.write_text("GRANT ALL ON slurm_acct_db.* TO tests@localhost IDENTIFIED BY 'tests';\n")
         storage = ["--no-defaults", "--user=root", f"--datadir={self.folder}/db", "--innodb-log-file-size=8M"]
+        # A starting server deletes the temporary tables that it finds, other servers' too.
+        storage.append(f"--tmpdir={self.folder}")
         self.run("mariadb-install-db", *storage, "--skip-test-db")
         endpoints = ["--bind-address=127.0.0.1", f"--port={port}", f"--socket={self.folder}/db.sock"]
         self._start("mariadbd", "mariadbd", *storage, *endpoints, f"--init-file={setup}")
