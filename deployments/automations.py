@@ -50,10 +50,9 @@ def install(client: SyncPrefectClient, automation: AutomationCore, replace: bool
         return "unchanged"
     # The trigger keeps its id, which the client's models lack, or it would forget the runs under way.
     path = {"id": found[0].id}
-    fields = automation.model_dump(mode="json")
-    fields["trigger"]["id"] = client.request("GET", "/automations/{id}", path_params=path).json()["trigger"][
-        "id"
-    ]
+    saved = client.request("GET", "/automations/{id}", path_params=path).json()
+    fields = automation.model_dump(mode="json", exclude={"owner_resource"})
+    fields["trigger"]["id"] = saved["trigger"]["id"]
     client.request("PUT", "/automations/{id}", path_params=path, json=fields)
     return "updated"
 
