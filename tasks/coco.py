@@ -50,11 +50,9 @@ def unarchive(
 
     Example:
         ```python
-        import shutil
-
         from prefect_training.tasks import unarchive
 
-        print(unarchive(shutil.make_archive("backup", "gztar", "docs"), "restored").path)
+        print(unarchive("coco.tar", "data").path)
         ```
     """
     backend, run = (compute or LocalMachine()).backend(), current_run(key)
