@@ -2,12 +2,11 @@
 
 import json
 
-import psutil
 import pytest
 from playwright.sync_api import expect
 
 from tests.browser.ui import PATIENCE, has_loaded
-from tests.support.processes import eventually
+from tests.support.processes import eventually, is_alive
 from tests.support.searches import started_trials, write_search
 
 pytestmark = [pytest.mark.browser, pytest.mark.timeout(1200)]
@@ -19,13 +18,6 @@ def lab(tmp_path):
     (tmp_path / "hold").touch()
     yield tmp_path
     (tmp_path / "hold").unlink(missing_ok=True)
-
-
-def is_alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def fill_in_the_search(ui, lab):

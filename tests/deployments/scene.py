@@ -1,11 +1,7 @@
 """Light jobs whose starts and ends a test can see."""
 
-from contextlib import suppress
-
-import psutil
-
 from prefect_training import Job
-from tests.support.processes import eventually
+from tests.support.processes import eventually, is_alive
 
 PATIENCE = 300
 
@@ -45,9 +41,3 @@ while not (folder / os.environ.get("UNTIL", "go")).exists():
 
     def release(self, name="go"):
         (self.folder / name).touch()
-
-
-def is_alive(pid):
-    with suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    return False

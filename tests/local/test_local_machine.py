@@ -18,7 +18,7 @@ from prefect_training.local import process_tree
 from prefect_training.local.backend import LocalBackend
 from prefect_training.training.result import TrainingResult
 from tests.support.contract import execution, run
-from tests.support.processes import eventually
+from tests.support.processes import eventually, is_alive
 
 # Notes how many jobs are inside at once, and which GPUs each has.
 CROWD = (
@@ -33,13 +33,6 @@ def machine(tmp_path, **fields):
 def crowd(tmp_path):
     rows = [line.split() for line in (tmp_path / "crowd").read_text().splitlines()]
     return max(int(count) for count, _ in rows), [gpus for _, gpus in rows]
-
-
-def alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_the_cap_holds_across_separate_submissions(counter, tmp_path):
@@ -102,12 +95,12 @@ def test_cancel_stops_the_whole_tree(counter, tmp_path):
     eventually((tmp_path / "ready").exists)
     supervisor.stop_all()
     eventually(lambda: supervisor.backend.poll([handle.attempt])[0].state is JobState.CANCELLED)
-    assert [alive(int(pid)) for pid in (tmp_path / "pids").read_text().split()] == [False] * 3
+    assert [is_alive(int(pid)) for pid in (tmp_path / "pids").read_text().split()] == [False] * 3
 
 
 def test_what_a_finished_job_left_behind_is_stopped(counter, tmp_path):
     run(machine(tmp_path), counter.job("sleep 600 & echo $! >pid"))
-    assert not alive(int((tmp_path / "pid").read_text()))
+    assert not is_alive(int((tmp_path / "pid").read_text()))
 
 
 def test_a_job_whose_wrapper_is_killed_is_waited_for_and_never_called_a_success(counter, tmp_path):

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from prefect_training.world.network import reserve_port
-from tests.support.processes import eventually
+from tests.support.processes import eventually, is_alive
 from tests.support.ranks import LAUNCH, finish, output_of, run, start
 
 PRELUDE = "import json, os, pathlib, signal, sys, time\nrank = int(os.environ['RANK'])\n"
@@ -186,14 +186,14 @@ def test_a_killed_rank_is_named_and_one_that_ignores_sigterm_is_killed(script):
 
 def test_a_lost_node_ends_the_job_and_leaves_no_rank_behind(script):
     first, second = on_nodes([1, 1], script("print(os.getpid()); signal.pause()"))
-    orphan = psutil.Process(int(second.stdout.readline()))
+    orphan = int(second.stdout.readline())
     second.kill()
     status, log = finish(first)
     assert status == 1
     assert "Its launcher vanished" in log
     finish(second)
     if psutil.LINUX:
-        eventually(lambda: not orphan.is_running() or orphan.status() == psutil.STATUS_ZOMBIE)
+        eventually(lambda: not is_alive(orphan))
 
 
 def test_a_node_that_never_comes_is_named(script):
