@@ -86,6 +86,11 @@ def test_more_jobs_than_the_submit_limit_go_in_by_turns(slurm, counter, tmp_path
         waiter.result()
     assert [counter.runs(job.name) for job in jobs] == [1] * 5
 
+    eventually(lambda: not queued(slurm, ""))
+    chain = counter.job(name="limited-chain", resources=Resources(slots=20))
+    execution(backend_in(tmp_path, account="limited")).run_all([chain], timeout=120)
+    assert counter.runs(chain.name) == 1
+
 
 def test_success_needs_no_call_and_many_waiters_share_each_call(slurm, counter, shims, tmp_path):
     backend = backend_in(tmp_path, poll_interval="1h")

@@ -1,11 +1,15 @@
 """What people and Slurm do to a job, and what the run is told."""
 
+import errno
 import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from prefect_training import InvalidInput, Job, JobFailed, JobState, Ranks, Resources, RetryPolicy
+from prefect_training.jobs import disk
+from prefect_training.jobs.failures import WaitTimedOut
+from prefect_training.slurm.controller import controller_behind
 from tests.slurm.helpers import assert_nothing_is_left, backend_in, log_of, queued, shown
 from tests.support.contract import execution, run
 from tests.support.processes import eventually
@@ -185,3 +189,39 @@ def test_later_calls_name_the_cluster_only_if_sbatch_did(slurm, backend, counter
     supervisor.stop_all()
     assert_nothing_is_left(slurm, "counted")
     assert all(shims.calls(command)[-1].startswith("-M sandbox") for command in ("scontrol", "scancel"))
+
+
+def test_a_release_that_fails_in_unknown_words_is_tried_again(slurm, backend, counter, shims):
+    fails_once = (
+        '[[ $1 == release ]] && mkdir "$0.failed" 2>/dev/null && { echo Eh? >&2; exit 1; }; real "$@"'
+    )
+    shims.wrap("scontrol", fails_once)
+    execution(backend).run_all([counter.job()], timeout=120)
+    assert (shims.folder / "scontrol.failed").exists()
+    assert counter.runs() == 1
+
+
+def test_a_colleagues_job_is_followed_and_not_taken_for_lost(slurm, counter, shims, tmp_path, monkeypatch):
+    backend = backend_in(tmp_path, lost_after="1s")
+    handle = execution(backend).start(counter.waiting_job())
+    eventually(counter.runs)
+    shims.wrap("squeue", 'real "${@/#--me/--user=65534}"')
+    monkeypatch.setattr(controller_behind(None).client, "user", "65534")
+    colleague = execution(backend)
+    with pytest.raises(WaitTimedOut):
+        colleague.wait([job := colleague.adopt(handle)], timeout=8)
+    assert job.status.state is JobState.RUNNING
+
+
+def test_a_file_servers_hiccup_is_ridden_out(backend, counter, monkeypatch, caplog):
+    handle = execution(backend).start(job := counter.job())
+    hiccups = [OSError(errno.ESTALE, os.strerror(errno.ESTALE))]
+
+    def open_on_nfs(path, *arguments):
+        if hiccups and path == handle.attempt.path("events"):
+            raise hiccups.pop()
+        return open(path, *arguments)
+
+    monkeypatch.setattr(disk, "open", open_on_nfs, raising=False)
+    assert run(backend, job)[0].attempt == 1
+    assert "Stale file handle. Still trying" in caplog.text

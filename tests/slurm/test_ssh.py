@@ -161,3 +161,12 @@ def test_a_cancel_over_ssh(slurm, backend, counter):
     supervisor.start(counter.waiting_job())
     supervisor.stop_all()
     assert_nothing_is_left(slurm, "counted")
+
+
+def test_a_login_node_that_stalls_is_given_up_and_reached_again(login_node, monkeypatch):
+    monkeypatch.setattr(ssh, "_REPLY_SECONDS", 0.5)
+    connection = ssh.Connection(login_node.fields["host"], login_node.fields["ssh_options"])
+    with pytest.raises(TransientError, match="no answer within"):
+        connection.call("run", ["sleep", "5"], "", 60, repeatable=False)
+    monkeypatch.undo()
+    assert connection.call("run", ["echo", "back"], "", 60) == [0, "back\n", ""]

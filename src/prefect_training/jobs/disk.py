@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from prefect_training.errors import InvalidInput, TrainingError
+from prefect_training.errors import InvalidInput, TrainingError, TransientError
 from prefect_training.jobs.claims import create_whole
-from prefect_training.jobs.files import PosixFiles
+from prefect_training.jobs.files import PASSING_ERRORS, PosixFiles
 
 _IGNORE_ALL = b"# Written by prefect-training.\n*\n"
 
@@ -28,12 +28,18 @@ def make_ignored_folder(folder: Path) -> None:
         raise InvalidInput(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
 
 
-def _read(location: str) -> bytes | None:
+def _read(location: str, offset: int = 0, limit: int = -1) -> bytes | None:
     try:
         with open(location, "rb") as file:
-            return file.read()
+            if offset:
+                file.seek(offset if offset > 0 else max(0, os.fstat(file.fileno()).st_size + offset))
+            return file.read(limit)
     except (FileNotFoundError, NotADirectoryError):
         return None
+    except OSError as error:
+        if error.errno in PASSING_ERRORS:
+            raise TransientError(f"Cannot read {location}: {error.strerror}.") from None
+        raise
 
 
 def _listing(path: str, name: str, ancestors: frozenset[int]) -> Iterator[str]:
@@ -96,12 +102,7 @@ class DiskFiles(PosixFiles):
             shutil.copytree(location, destination, dirs_exist_ok=True, ignore_dangling_symlinks=True)
 
     def read_part(self, location: str, offset: int, limit: int) -> bytes:
-        try:
-            with open(location, "rb") as file:
-                file.seek(offset if offset >= 0 else max(0, os.fstat(file.fileno()).st_size + offset))
-                return file.read(limit)
-        except FileNotFoundError:
-            return b""
+        return _read(location, offset, limit) or b""
 
     @contextmanager
     def try_lock(self, location: str) -> Iterator[bool]:

@@ -1,9 +1,13 @@
 """How the worker reaches the files beside a job: on its own disk, over SSH or in S3."""
 
+import errno
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
+
+# What NFS and Lustre say during a hiccup.
+PASSING_ERRORS = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ESHUTDOWN)
 
 
 class Files(ABC):

@@ -18,19 +18,27 @@ if [[ $claim != *"\"job_id\": \"$job\""* || -e ${attempt}cancel || -e ${attempt}
   exit 1
 fi
 last= last_part= was_warned= warned= stopped= roused= child=
-[[ -e ${attempt}events ]] && while read -r _ kind of _; do
-  [[ $last == completed ]] || last=$kind last_part=$of
-  [[ $kind == warned ]] && was_warned=$of
-done <"${attempt}events"
+read_events() {
+  [[ -e ${attempt}events ]] && while read -r _ kind of _; do
+    [[ $last == completed ]] || last=$kind last_part=$of
+    [[ $kind == warned ]] && was_warned=$of
+  done <"${attempt}events"
+}
+read_events
 """
 
 _ALONE = r"""
 [[ $last == completed ]] && exit 0
 """
 
+# Slurm starts the next slot while the last is still being killed, and perhaps still saving. The wait has an
+# end because a job on a dead node can stay COMPLETING for ever.
 _IN_A_CHAIN = r"""
 end_chain() { scancel --state=PENDING "$job"; }
 state_of() { squeue -h -t all -j "$1" -o %T 2>/dev/null | grep . || sacct -nXP -j "$1" -o State 2>/dev/null; }
+is_dying() { [[ $last =~ started|warned|stopped && $(state_of "$last_part") == COMPLETING* ]]; }
+while is_dying && ((SECONDS < 600)); do sleep 2; done
+read_events
 case $last in
   completed) end_chain; exit 0 ;;
   failed) end_chain; exit 1 ;;
@@ -51,6 +59,15 @@ note started
 child=$!
 while interrupted=; wait "$child"; code=$?; [[ $interrupted ]] && ((code > 128)); do :; done
 [[ $roused && ! $stopped ]] && sleep 1
+"""
+
+# A preemption's grace time starts with a signal to the steps alone, and Slurm calls the job preempted only if
+# it lasts that time out. A script that has requeued itself may exit before any signal comes.
+_ASK_IF_DISPLACED = r"""
+[[ $stopped ]] || case $(squeue -h -t all -j "$part" -O State,PreemptTime 2>/dev/null) in
+  COMPLETING* | PENDING* | REQUEUE*) stopped=1 ;;
+  RUNNING*[0-9]*) until [[ $stopped ]]; do sleep 1; done ;;
+esac
 """
 
 # Slurm may signal the step before this shell, so an end that looks like the script's own may not be.
@@ -124,6 +141,7 @@ class Batch:
             _IN_A_CHAIN if chained else _ALONE,
             *self._traps(),
             _RUN,
+            _ASK_IF_DISPLACED if self.request.calls_slurm else "",
             _ASK_IF_STOPPED if chained else "",
             # tee has to catch up before anyone is told to read the log's end.
             "sleep 0.2" if self.request.has_own_log else "",

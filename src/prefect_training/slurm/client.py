@@ -1,7 +1,8 @@
 """Slurm's commands, run here or on a login node, with their failures sorted into passing and lasting."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 
 from prefect_training.errors import InvalidInput, TrainingError, TransientError
 from prefect_training.slurm import agent, replies
@@ -46,6 +47,12 @@ class Client:
     def __init__(self, connection: Connection | None) -> None:
         self._connection = connection
         self._largest_arrays: dict[str, int] = {}
+        # Who submitted the jobs that are being followed, since colleagues may share a work folder and a key.
+        self.submitters: set[str] = set()
+
+    @cached_property
+    def user(self) -> str:
+        return self._run(["id", "-u"])[1].strip()
 
     def submit(self, arguments: Sequence[str], script: str) -> tuple[str, str]:
         """The new job's id and cluster. After a `TransientError` the job may or may not exist."""
@@ -57,8 +64,7 @@ class Client:
             raise TransientError("sbatch did not clearly name the new job, so it will be looked up by name.")
         if _SUBMIT_LIMIT.search(stderr):
             raise SubmitLimit(
-                f"Slurm takes no more jobs for now ({words}). Each slot of a training counts as a job; "
-                "lower the block's slots if the limit is below that."
+                f"Slurm takes no more jobs for now ({words}). Each slot of a training counts as a job."
             )
         if status < 0 or _PASSING.search(words):
             raise TransientError(f"sbatch did not get through: {words}.")
@@ -66,7 +72,9 @@ class Client:
 
     def queue(self, cluster: str) -> dict[str, Row]:
         """All our jobs that the controller remembers."""
-        options = ["--me", "--all", "--states=all", "--noheader", f"--format={replies.SQUEUE_FORMAT}"]
+        others = self.submitters - {"", self.user}
+        whose = f"--user={','.join(sorted({self.user, *others}))}" if others else "--me"
+        options = [whose, "--all", "--states=all", "--noheader", f"--format={replies.SQUEUE_FORMAT}"]
         status, stdout, stderr = self._run(["squeue", *_on(cluster), *options])
         if status:
             raise TransientError(f"Slurm's controller does not answer: {_words(stdout, stderr)}.")
@@ -87,12 +95,14 @@ class Client:
 
     def release(self, cluster: str, ids: Iterable[str]) -> None:
         for job in replies.compact_ids(ids):
-            self._change(["scontrol", *_on(cluster), "release", job])
+            command = ["scontrol", *_on(cluster), "release"]
+            self._change(command, cluster, [job], undone=lambda row: row.reason == "JobHeldUser")
 
     def cancel(self, cluster: str, ids: Iterable[str]) -> None:
         jobs = replies.compact_ids(ids)
         for first in range(0, len(jobs), _IDS_IN_A_CALL):
-            self._change(["scancel", *_on(cluster), *jobs[first : first + _IDS_IN_A_CALL]])
+            command, some = ["scancel", *_on(cluster)], jobs[first : first + _IDS_IN_A_CALL]
+            self._change(command, cluster, some, undone=lambda row: row.word in ("PENDING", "RUNNING"))
 
     def largest_array(self, cluster: str) -> int:
         """How many elements, counted from 1, an array may have."""
@@ -108,13 +118,20 @@ class Client:
             self._largest_arrays[cluster] = max(1, min(limits))
         return self._largest_arrays[cluster]
 
-    def _change(self, command: list[str]) -> None:
-        status, stdout, stderr = self._run(command)
-        if status < 0 or (status and _PASSING.search(stderr)):
-            raise TransientError(f"{command[0]} did not get through: {_words(stdout, stderr)}.")
-        # Other errors say that the job has ended, or that it was released but cannot start. Polls show both.
-        if status and _DENIED.search(stdout + stderr):
-            raise TrainingError(f"`{' '.join(command)}` failed: {_words(stdout, stderr)}. Try it by hand.")
+    def _change(self, verb: list[str], cluster: str, jobs: list[str], undone: Callable[[Row], bool]) -> None:
+        status, stdout, stderr = self._run(command := [*verb, *jobs])
+        if not status:
+            return
+        if status > 0 and not _PASSING.search(stderr):
+            if _DENIED.search(stdout + stderr):
+                raise TrainingError(
+                    f"`{' '.join(command)}` failed: {_words(stdout, stderr)}. Try it by hand."
+                )
+            # The error may only say that the job has ended, or that it was released but cannot start.
+            queue = self.queue(cluster)
+            if not any(undone(queue[id]) for job in jobs for id in replies.expand_ids(job) if id in queue):
+                return
+        raise TransientError(f"{verb[0]} did not get through: {_words(stdout, stderr)}.")
 
     def _run(self, command: list[str], stdin: str = "") -> tuple[int, str, str]:
         submits = command[0] == "sbatch"

@@ -31,6 +31,8 @@ class Claim(Record):
     # In Slurm, where ids come round again.
     name: str = ""
     slots: int = 1
+    # The submitter's numeric id.
+    user: str = ""
     # The fields to check if no node can satisfy it, which Slurm finds out only after a held job's release.
     demands: str = ""
     submitted: datetime = Field(default_factory=lambda: datetime.now(UTC))

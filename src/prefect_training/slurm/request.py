@@ -50,6 +50,8 @@ class Request:
     slots: int
     # Whether the job is warned of its time limit, and may then pause with status 75.
     continues: bool
+    # Whether the job may start steps or requeue itself, so that its exit status alone proves nothing.
+    calls_slurm: bool
     gpus: int
     origins: dict[str, str] = field(compare=False)
 
@@ -119,6 +121,7 @@ def request_for(program: Program, resources: Resources, settings: SlurmSettings,
     layers = [_merged(_routed(settings, _count_gpus(layer), training), layer) for layer in own]
     if slots > 1 and len(layers) > 1:
         raise InvalidInput(f"resources.slots: {program.name} is heterogeneous, which Slurm cannot chain.")
+    calls_slurm = "signal" in layers[0] or (_calls_slurm(job) if job else resources.node_count > 1)
     if continues := training or slots > 1:
         limit = _minutes(str(layers[0].get("time", ("", ""))[0]))
         seconds = min(settings.warn_before.total_seconds(), limit * 15 if limit else math.inf, 65535)
@@ -127,7 +130,12 @@ def request_for(program: Program, resources: Resources, settings: SlurmSettings,
         layers[0].setdefault("chdir", (folder, "base_dir"))
     components = tuple(tuple((n, v) for n, (v, _) in layer.items() if v is not False) for layer in layers)
     origins = {name: origin for name, (_, origin) in layers[0].items()}
-    return Request(components, slots, continues, sum(map(_count_gpus, layers)), origins)
+    return Request(components, slots, continues, calls_slurm, sum(map(_count_gpus, layers)), origins)
+
+
+def _calls_slurm(job: Job) -> bool:
+    text = " ".join([*job.command, job.script_text()])
+    return bool(job.ranks or job.commands or re.search(r"\b(srun|mpirun|mpiexec|requeue)\b", text))
 
 
 def _labelled(options: Options, origin: str) -> _Layer:

@@ -5,6 +5,7 @@ The remote shell reads one fixed command. Everything else travels as data, to `a
 
 import itertools
 import json
+import os
 import re
 import subprocess
 import tempfile
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from prefect_training.errors import InvalidInput, TrainingError, TransientError
+from prefect_training.jobs.files import PASSING_ERRORS
 from prefect_training.slurm import agent
 
 # A login shell, since that is where sites put Slurm and `module` on the PATH. Python greets us with the
@@ -36,6 +38,9 @@ _HOPELESS = re.compile(
 )
 _LOGIN_SECONDS = 120
 _PATIENCE_SECONDS = 30
+# Longer than any Slurm command is given. Listing a data set takes as long as it takes.
+_REPLY_SECONDS = 240
+_LISTINGS = ("walk", "stamp")
 
 
 class _Session:
@@ -78,7 +83,11 @@ class _Session:
         if self.closed.is_set():
             raise ConnectionError(self.last_words)
         self._send(json.dumps([number, operation, arguments]).encode() + b"\n")
-        return list(reply.result())
+        try:
+            return list(reply.result(None if operation in _LISTINGS else _REPLY_SECONDS))
+        except TimeoutError:
+            self._ssh.kill()
+            raise ConnectionError(f"it gave no answer within {_REPLY_SECONDS} s") from None
 
     def _send(self, message: bytes) -> None:
         assert self._ssh.stdin
@@ -137,6 +146,8 @@ class Connection:
                     words = str(drop).rstrip(".")
                     raise TransientError(f"Cannot reach {self.host} over SSH: {words}.") from None
                 time.sleep(0.2)
+        if error and any(os.strerror(number) in error for number in PASSING_ERRORS):
+            raise TransientError(f"On {self.host}: {error}.")
         if error:
             raise TrainingError(f"On {self.host}: {error}. Check the path, its permissions and the quota.")
         return result

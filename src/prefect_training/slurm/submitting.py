@@ -100,10 +100,15 @@ class Submitter:
             try:
                 claims |= self._send(rest[:size], request)
             except SubmitLimit:
-                # An array that is larger than the limit itself would never get in.
-                if not (size := min(size, len(rest)) // 2):
+                # An array or a chain that is larger than the limit itself would never get in.
+                if request.slots > 1 and self._nothing_is_queued(request.clusters[0]):
+                    request = replace(request, slots=request.slots // 2)
+                elif not (size := min(size, len(rest)) // 2):
                     raise
         return claims
+
+    def _nothing_is_queued(self, cluster: str) -> bool:
+        return all(row.state.ended for row in self._client.queue(cluster).values())
 
     def _send(self, attempts: Sequence[Attempt], request: Request) -> dict[Attempt, Claim]:
         lanes = list(self._lanes)[: len(attempts)]
@@ -132,7 +137,8 @@ class Submitter:
         return claims
 
     def _claim(self, offers: Mapping[Attempt, Claim]) -> dict[Attempt, Claim]:
-        records = {attempt.path("slurm.json"): claim for attempt, claim in offers.items()}
+        user = {"user": self._client.user}
+        records = {a.path("slurm.json"): claim.model_copy(update=user) for a, claim in offers.items()}
         return dict(zip(offers, Claim.publish(self._files, records), strict=True))
 
 

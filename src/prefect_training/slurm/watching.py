@@ -77,6 +77,7 @@ class Watcher:
                 status = JobStatus(attempt.job_name, JobState.CANCELLED, "it had not been submitted")
                 self._watched[attempt.path("")] = _Watched(attempt, claim, status)
             elif content is not None:
+                self._controller.client.submitters.add(claim.user)
                 events = ledger.parse_events(content)
                 status = ending.status if ending else judging.from_events(claim, events)
                 self._watched[attempt.path("")] = _Watched(attempt, claim, status, events, content)
