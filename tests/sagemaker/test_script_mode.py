@@ -151,3 +151,19 @@ def test_a_function_in_a_package_is_an_entry_point_too(aws, tmp_path):
     (tmp_path / "code/lab/my fit.py").write_text("def main():\n    print('answer=42')\n")
     training = Training(script="lab/my fit.py:main", source=tmp_path / "code", metrics={"a": r"answer=(\d+)"})
     assert trained(aws.block().backend, training, tmp_path / "model")[0].metrics == {"a": 42}
+
+
+def test_the_pytorch_images_start_up_keeps_lines_and_arguments_whole(aws, script, tmp_path):
+    training = script(
+        "import time",
+        "print('loss=', end=''); time.sleep(0.5); print('0.5, epoch=1')",
+        "name, seen = 'seen.json', sys.argv[1:]",
+        SAVE,
+        hyperparameters={"size": "(224, 224); true"},
+        env={"SAGEMAKER_TRAINING_MODULE": "sagemaker_pytorch_container.training:main"},
+        metrics={"loss": r"loss=(\S+)"},
+    )
+    result, saved = trained(aws.block().backend, training, tmp_path / "model")
+    assert saved == {"seen": ["--size", "(224, 224); true"]}
+    described = aws.client.describe_training_job(TrainingJobName=result.job_id)
+    assert [metric["Value"] for metric in described["FinalMetricDataList"]] == [0.5]

@@ -11,6 +11,7 @@ import pytest
 from prefect_training import InvalidInput, StaleResult, TuningFailed
 from prefect_training.jobs.failures import RunCancelled
 from prefect_training.jobs.run import Run
+from prefect_training.training.metrics import NUMBER
 from tests.support.aws.instances import Outcome
 from tests.support.processes import eventually, running
 
@@ -153,7 +154,7 @@ def test_with_no_best_job_the_error_shows_the_expression(scripted, search, tune)
     scripted.sagemaker.play = lambda job: Outcome()
     with pytest.raises(TuningFailed) as failure:
         tune(search())
-    assert r"no trial printed score: no line matches score=(\S+)" in str(failure.value)
+    assert f"no trial printed score: no line matches score=({NUMBER})" in str(failure.value)
     assert len(failure.value.result.trials) == 3
 
 
@@ -208,6 +209,14 @@ def test_the_time_budget_ends_a_search_well_and_a_larger_one_continues_it(script
     tune(search(**grid, max_time="5m"))
     with pytest.raises(InvalidInput, match="cannot run only the rest"):
         tune(search(**grid))
+
+
+def test_a_parent_that_ran_another_script_cannot_be_the_best(scripted, search, tune):
+    parent = tune(search(space={"x": {"low": 5.0, "high": 6.0}}))
+    child = search(warm_start=parent.id)
+    with child.training.on_worker(child.training.script).open("a") as script:
+        script.write("\n# Mended.\n")
+    assert tune(child).best.model != parent.best.model
 
 
 def test_after_a_warm_start_the_best_may_be_a_parents_trial(scripted, search, tune):
@@ -271,7 +280,7 @@ def test_750_trials_are_summarised_whole_and_waiting_costs_the_same_each_cycle(
 
     aws.sagemaker.play = play
     tuning = search({"resources": {"nodes": 2}}, max_trials=750, max_parallel=250, direction="minimize")
-    result = tune(tuning, seen.append, spot=True, hourly_price=0.5)
+    result = tune(tuning, seen.append, spot=True, hourly_price=0.5, instance_type="m5.large")
 
     assert [trial.number for trial in result.trials] == list(range(750))
     assert [trial.number for trial in result.trials if trial.state != "completed"] == [6]

@@ -21,6 +21,7 @@ from prefect_training.sagemaker.s3 import Data, S3Files
 from prefect_training.sagemaker.settings import DEFAULT_TIME_LIMIT, Settings
 from prefect_training.training.bundle import Bundle, package_bundle
 from prefect_training.training.description import Training
+from prefect_training.training.metrics import NUMBER
 
 _BUNDLE_NAME = "sourcedir.tar.gz"
 
@@ -79,6 +80,8 @@ def hyperparameters(aws: Aws, definition: Definition) -> dict[str, str]:
         "sagemaker_program": entry.PROGRAM,
         "sagemaker_submit_directory": as_channel if aws.settings.network_isolation else definition.bundle_uri,
         "sagemaker_region": aws.region,
+        # Without it, the PyTorch images tear printed lines apart, and older ones pass arguments to a shell.
+        "sagemaker_toolkit_native_launcher_enabled": True,
     }
     if taken := sorted(ours.keys() & definition.training.hyperparameters.keys()):
         raise InvalidInput(f"hyperparameters: {taken[0]} is set for you, from script and source. Remove it.")
@@ -99,10 +102,7 @@ def shared_fields(
         AlgorithmSpecification=given(
             TrainingImage=definition.image,
             TrainingInputMode="File",
-            # SageMaker's expressions are Java's, in which a group's name is written otherwise.
-            MetricDefinitions=[
-                {"Name": name, "Regex": re.sub(r"\(\?P<\w+>", "(", regex)} for name, regex in metrics.items()
-            ],
+            MetricDefinitions=[{"Name": name, "Regex": _for_java(regex)} for name, regex in metrics.items()],
         ),
         InputDataConfig=[_channel(name, uri) for name, uri in channels.items()],
         ResourceConfig=given(
@@ -139,6 +139,14 @@ def given(**fields: object) -> Json:
 
 def seconds(duration: timedelta) -> int:
     return max(1, round(duration.total_seconds()))
+
+
+def _for_java(regex: str) -> str:
+    """Java names groups otherwise, and SageMaker does not drop the comma that a loose capture takes in."""
+    plain = re.sub(r"\(\?P<\w+>", "(", regex)
+    if plain.endswith(r"(\S+)") and re.compile(regex).groups == 1:
+        return plain.removesuffix(r"(\S+)") + f"({NUMBER})"
+    return plain
 
 
 def _channel(name: str, uri: str) -> Json:

@@ -11,6 +11,7 @@ from prefect_training.sagemaker.aws import Aws, Json
 
 _MOST_RANGES = 30
 _MOST_HYPERPARAMETERS = 100
+_MOST_DAYS = 28
 _TYPES: dict[str, type | tuple[type, ...]] = {
     "structure": Mapping,
     "map": Mapping,
@@ -138,6 +139,8 @@ def _conflicts(request: Json) -> Iterator[str]:
     for definition in definitions(request) if config else [request]:
         stopping = definition["StoppingCondition"]
         wait, run = stopping.get("MaxWaitTimeInSeconds"), stopping.get("MaxRuntimeInSeconds", 0)
+        if run > _MOST_DAYS * 86400:
+            yield f"A job may run for {_MOST_DAYS} days at most. Lower its time_limit."
         if wait and not definition.get("EnableManagedSpotTraining"):
             yield "MaxWaitTimeInSeconds is only for spot jobs. Remove it, or turn spot on."
         elif definition.get("EnableManagedSpotTraining") and (wait or 0) < run:

@@ -232,7 +232,7 @@ def _usage(aws: Aws, jobs: Sequence[Json]) -> dict[str, float]:
         usage["Spot savings (%)"] = 100 * (1 - billable / ran)
     # The block's price says nothing about a job that ran on other instances.
     types = {job["ResourceConfig"].get("InstanceType") for job in jobs if "ResourceConfig" in job}
-    if price is not None and (not aws.settings.instance_type or types <= {aws.settings.instance_type}):
+    if price is not None and types <= {aws.settings.instance_type}:
         usage["Cost"] = billable * price
     return usage
 

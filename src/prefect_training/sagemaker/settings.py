@@ -127,6 +127,9 @@ class Settings(BaseModel):
             "give either image or pytorch_version": self.image and self.pytorch_version,
             "give dockerfile and base_image together": bool(self.dockerfile) != bool(self.base_image),
             "dockerfile describes a custom image; set image too": self.dockerfile and not self.image,
+            "hourly_price is one instance type's; set instance_type too": (
+                self.hourly_price is not None and not self.instance_type
+            ),
             "max_wait is only for spot jobs; set spot or remove it": self.max_wait and not self.spot,
             "a VPC needs both subnets and security_group_ids": (
                 bool(self.subnets) != bool(self.security_group_ids)

@@ -19,6 +19,7 @@ from prefect_training.sagemaker.definition import (
     shared_fields,
 )
 from prefect_training.sagemaker.limits import definitions, ranges_of
+from prefect_training.sagemaker.names import FINGERPRINT_TAG
 from prefect_training.sagemaker.results import History, TuningJob, find_job
 from prefect_training.sagemaker.space import combinations, parameter_ranges
 from prefect_training.tuning.description import Tuning
@@ -111,7 +112,7 @@ def tuning_request(
             RetryStrategy=retries > 0 and {"MaximumRetryAttempts": retries},
             **shared_fields(aws.settings, definition, tuning.metric_patterns, attempt),
         ),
-        WarmStartConfig=_warm_start(aws, tuning, definition, earlier),
+        WarmStartConfig=_warm_start(aws, tuning, definition, attempt, earlier),
     )
 
 
@@ -126,7 +127,9 @@ def _strategy_config(tuning: Tuning) -> Json | None:
     return given(HyperbandStrategyConfig=given(MinResource=tuning.min_steps, MaxResource=tuning.max_steps))
 
 
-def _warm_start(aws: Aws, tuning: Tuning, definition: Definition, earlier: History | None) -> Json | None:
+def _warm_start(
+    aws: Aws, tuning: Tuning, definition: Definition, attempt: Attempt, earlier: History | None
+) -> Json | None:
     parents = [find_job(aws, name) for name in tuning.warm_start]
     for parent in parents:
         _require_fit_parent(parent, tuning)
@@ -137,7 +140,8 @@ def _warm_start(aws: Aws, tuning: Tuning, definition: Definition, earlier: Histo
         return None
     uris = {name: data.uri for name, data in definition.data.items()}
     identical = all(
-        uris.items() <= set(s3_channels(parent.reply))
+        parent.tags.get(FINGERPRINT_TAG) == attempt.fingerprint
+        and uris.items() <= set(s3_channels(parent.reply))
         and definitions(parent.reply)[0]["AlgorithmSpecification"].get("TrainingImage") == definition.image
         for parent in parents
     )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-_NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*(?:[eE][-+]?[0-9]+)?|\.[0-9]+(?:[eE][-+]?[0-9]+)?|[Nn]a[Nn]|[Ii]nf)"
+NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*(?:[eE][-+]?[0-9]+)?|\.[0-9]+(?:[eE][-+]?[0-9]+)?|[Nn]a[Nn]|[Ii]nf)"
 
 
 def check_pattern(pattern: str) -> str:
@@ -19,7 +19,7 @@ def check_pattern(pattern: str) -> str:
 
 def default_pattern(name: str) -> str:
     """Matches `name=0.5`, `name: 0.5` and `"name": 0.5`, but not `val_name=0.5`."""
-    return rf"""(?:^|[^\w/.-]){re.escape(name)}["']?\s*[=:]\s*({_NUMBER})"""
+    return rf"""(?:^|[^\w/.-]){re.escape(name)}["']?\s*[=:]\s*({NUMBER})"""
 
 
 class Metrics:
