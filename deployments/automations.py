@@ -48,12 +48,7 @@ def install(client: SyncPrefectClient, automation: AutomationCore, replace: bool
         return "created"
     if not replace or (found[0].trigger, found[0].enabled) == (automation.trigger, automation.enabled):
         return "unchanged"
-    # The trigger keeps its id, which the client's models lack, or it would forget the runs under way.
-    path = {"id": found[0].id}
-    saved = client.request("GET", "/automations/{id}", path_params=path).json()
-    fields = automation.model_dump(mode="json", exclude={"owner_resource"})
-    fields["trigger"]["id"] = saved["trigger"]["id"]
-    client.request("PUT", "/automations/{id}", path_params=path, json=fields)
+    client.update_automation(found[0].id, automation)
     return "updated"
 
 

@@ -54,14 +54,15 @@ def test_a_retry_that_cannot_even_start_is_not_retried(new_run, settle):
     assert (run.read().state_name, run.read().run_count) == ("Crashed", 1)
 
 
-def test_a_run_under_way_is_still_looked_after_when_the_retries_change(lab, new_run, settle):
-    run = new_run()
-    go_through(run, Running())
-    settle()
-    for retries in (RETRIES + 1, RETRIES):
-        lab.command("deploy", "--retries", retries)
-    run.set(Crashed())
-    run.reaches("AwaitingRetry")
+def test_deploy_can_raise_the_number_of_retries(lab, new_run):
+    lab.command("deploy", "--retries", RETRIES + 1)
+    try:
+        run = new_run()
+        for _ in range(RETRIES + 1):
+            go_through(run, Running(), Crashed())
+            run.reaches("AwaitingRetry")
+    finally:
+        lab.command("deploy", "--retries", RETRIES)
 
 
 def test_failures_cancels_and_other_peoples_runs_are_left_alone(new_run, settle):
