@@ -17,7 +17,9 @@ pytestmark = pytest.mark.xdist_group("installed")
 
 def build(target, project, output):
     command = [sys.executable, "-m", "hatchling", "build", "--target", target, "--directory", output]
-    return project / subprocess.check_output(command, cwd=project, text=True).strip()
+    subprocess.run(command, cwd=project, check=True)
+    (built,) = output.glob("*.whl" if target == "wheel" else "*.tar.gz")
+    return built
 
 
 @pytest.fixture(scope="module")
