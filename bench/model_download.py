@@ -3,6 +3,7 @@
 S3 is played by a file server on loopback, so the network is never the limit. It needs 6 GB of free disk.
 """
 
+import gzip
 import os
 import re
 import shutil
@@ -16,7 +17,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
-from isal import igzip
 
 BLOCK = 1 << 24
 SMALL, LARGE = 1 << 28, 1 << 31
@@ -91,11 +91,11 @@ def write_model(path, size):
     member = tarfile.TarInfo("model.pt")
     member.size = size
     # A gzip file may be many in a row, so the block is compressed only once.
-    block = igzip.compress(weights, 1)
+    block = gzip.compress(weights, 6)
     with open(path, "wb") as file:
-        file.write(igzip.compress(member.tobuf()))
+        file.write(gzip.compress(member.tobuf()))
         file.writelines([block] * (size // BLOCK))
-        file.write(igzip.compress(bytes(2 * tarfile.BLOCKSIZE)))
+        file.write(gzip.compress(bytes(2 * tarfile.BLOCKSIZE)))
 
 
 def measure(code, size, scratch, env):

@@ -33,7 +33,7 @@ def steps(archive, out, last, sent=signal.SIGKILL):
     sys.addaudithook(step)
     unarchive(archive, out, workers=2)
 
-import gzip, isal.igzip, shutil, tempfile, prefect_training.archive.zips
+import gzip, zlib_ng.gzip_ng, shutil, tempfile, prefect_training.archive.zips
 for line in sys.stdin:
     archive, out, last, sent = line.rstrip().split("\\t")
     if not (child := os.fork()):

@@ -144,12 +144,12 @@ class CompressedTar:
 def decompressing(name: str, file: BinaryIO, compression: str) -> Any:
     if compression == "gzip":
         try:
-            from isal.igzip import IGzipFile
+            from zlib_ng.gzip_ng import GzipNGFile
         except ImportError:
             import gzip
 
             return gzip.GzipFile(fileobj=file)
-        return IGzipFile(fileobj=file)  # type: ignore[no-untyped-call]
+        return GzipNGFile(fileobj=file)  # type: ignore[no-untyped-call]
     if compression == "bzip2":
         import bz2
 

@@ -28,7 +28,7 @@ from prefect_training.archive.safety import Limits
 
 zlib: Any
 try:
-    from isal import isal_zlib as zlib
+    from zlib_ng import zlib_ng as zlib
 except ImportError:
     import zlib
 
