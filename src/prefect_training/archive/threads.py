@@ -19,7 +19,11 @@ def usable_cores() -> int:
     with suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
         quota, period = file.read().split()
         cores = min(cores, math.ceil(int(quota) / int(period)))
-    return min(cores, MOST_WORKERS)
+    return cores
+
+
+def default_workers() -> int:
+    return min(usable_cores(), MOST_WORKERS)
 
 
 class Pool:

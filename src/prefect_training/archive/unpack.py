@@ -26,7 +26,7 @@ from prefect_training.archive.sources import (
     short_hash,
     verify,
 )
-from prefect_training.archive.threads import usable_cores
+from prefect_training.archive.threads import default_workers
 from prefect_training.archive.tree import Admission, MissingTarget, write_tree
 from prefect_training.errors import InvalidInput, TrainingError, TransientError
 
@@ -250,7 +250,7 @@ def real_folder(location: Location) -> str:
 def thread_count(workers: int | None) -> int:
     if workers is not None and workers < 1:
         raise InvalidInput(f"workers is {workers}. Give 1 or more, or leave it out.")
-    return workers or usable_cores()
+    return workers or default_workers()
 
 
 def summary(root: str, entries: Entries, action: Action, warnings: list[str]) -> Unpacked:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from prefect_training.archive.threads import usable_cores
+from prefect_training.archive.threads import default_workers
 from prefect_training.coco.layout import find_file
 from prefect_training.coco.problems import Problems
 from prefect_training.errors import InvalidInput
@@ -63,7 +63,7 @@ class ImageFiles:
         from multiprocessing.pool import ThreadPool
 
         ordered = sorted(paths)
-        with ThreadPool(usable_cores()) as pool:
+        with ThreadPool(default_workers()) as pool:
             self.decoded.update(zip(ordered, pool.imap(decode_image, ordered, chunksize=16)))
 
 

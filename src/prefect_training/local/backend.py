@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 
+from prefect_training.archive.threads import usable_cores
 from prefect_training.errors import InvalidInput, TrainingError
 from prefect_training.jobs.backend import Submission
 from prefect_training.jobs.claims import draft_of
@@ -26,10 +27,6 @@ from prefect_training.training.description import Training
 from prefect_training.training.shell_backend import ShellBackend
 
 _LAUNCH = "import sys; sys.path[:] = sys.argv[1:]; import prefect_training.local.launcher as it; it.main()"
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def visible_gpus() -> list[str]:
