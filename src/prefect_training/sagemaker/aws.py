@@ -33,7 +33,6 @@ _NO_ANSWER = (
     *(exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError),
     *(exceptions.FlexibleChecksumError, RetriesExceededError, S3DownloadFailedError),
 )
-_CONFIG = Config(retries={"mode": "standard"}, connect_timeout=10, max_pool_connections=32)
 # Each task makes a session, and would otherwise parse megabytes of service models again.
 _LOADER = create_loader()
 # A session must not make two clients at once.
@@ -108,8 +107,10 @@ class Aws:
         if service not in self._clients:
             # S3 redirects to a bucket's region, and may be the one to say which ours is.
             region = self._named_region if service == "s3" else self.region
+            # botocore writes a profile's settings into the config that it is given, so none is shared.
+            config = Config(retries={"mode": "standard"}, connect_timeout=10, max_pool_connections=32)
             with _MAKING_A_CLIENT, explained(f"reach {service}"):
-                self._clients[service] = self._session.client(service, region_name=region, config=_CONFIG)
+                self._clients[service] = self._session.client(service, region_name=region, config=config)
         return self._clients[service]
 
     def sagemaker(self, operation: str, action: str, /, **request: Any) -> Json:
