@@ -177,9 +177,7 @@ class TestOnAFrailClusterWithoutAccounting:
         with pytest.raises(JobFailed) as failure:
             run(backend, *works)
         endings = [(result.state, result.exit_code) for result in failure.value.results]
-        # bash loses a child's status if its own signal comes just as the child ends.
-        assert endings.pop(2) in [("cancelled", 143), ("cancelled", None)]
-        assert endings == [("completed", 0), ("failed", 3), ("lost", None)]
+        assert endings == [("completed", 0), ("failed", 3), ("cancelled", 143), ("lost", None)]
         assert [counter.runs(work.name) for work in works] == [1, 1, 1, 0]
         assert len(shims.calls("sbatch")) == 4
 

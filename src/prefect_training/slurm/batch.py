@@ -51,13 +51,17 @@ esac
 [[ $last ]] && echo "Continuing in Slurm job $part."
 """
 
-# A trap runs at once only while the shell is in `wait`, which it interrupts. A command may answer Slurm's
-# SIGTERM with status 0 before this shell has had its own, but every process gets SIGCONT first.
+# Slurm sends SIGCONT just before each signal, and two at once make bash's `wait` miss a trap or give a wrong
+# status. So a second shell runs the command in the foreground and reports its id and status through a pipe.
+# The timed read lets a missed trap run, and eats only padding, since it may lose a byte.
+# A command may answer SIGTERM with status 0 before this shell has had its own, but the SIGCONT comes first.
 _RUN = r"""
 note started
-(trap - INT QUIT; . "${attempt}sh") &
-child=$!
-while interrupted=; wait "$child"; code=$?; [[ $interrupted ]] && ((code > 128)); do :; done
+exec 8>&1
+exec 9< <(trap : TERM USR1 USR2; (echo "$BASHPID"; exec >&8 8>&-; . "${attempt}sh"); echo "  $?")
+read -ru 9 child
+while read -ru 9 -n 1 -t 1 _; (($? > 128)); do :; done
+read -ru 9 code || code=137
 [[ $roused && ! $stopped ]] && sleep 1
 """
 
@@ -180,4 +184,4 @@ class Batch:
             notes = "warned=1; note warned; " if self.request.continues else ""
             forward = f'{notes}kill -s {signal} "$child" 2>/dev/null'
             actions[signal] = f"{actions[signal]}; {forward}" if signal in actions else forward
-        return [f"trap {shlex.quote(f'interrupted=1; {action}')} {name}" for name, action in actions.items()]
+        return [f"trap {shlex.quote(action)} {name}" for name, action in actions.items()]
