@@ -53,6 +53,8 @@ def test_a_live_run_that_is_taken_for_crashed_makes_way_for_its_retry(lab, scene
     scene.release()
     run.reaches("Completed")
     assert len(scene.started()) == 1
+    # Logs reach the server in batches, after the state does.
+    eventually(lambda: "Finished in state Completed" in run.log(), PATIENCE, interval=1)
     assert run.log().count("The job is done.") == 1
 
 
