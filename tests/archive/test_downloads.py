@@ -76,10 +76,24 @@ def test_a_whole_data_set_needs_no_server_and_a_damaged_one_does(site, out):
         unarchive(f"{site.url}/a.zip", out)
 
 
-def test_a_wrong_checksum_discards_the_download(site, out):
+@pytest.mark.parametrize(("damaged", "transfers"), [(False, 1), (True, 2)])
+def test_after_a_wrong_checksum_only_a_damaged_download_is_repeated(site, data, out, damaged, transfers):
     with pytest.raises(BadArchive, match="has the SHA-256"):
         unarchive(f"{site.url}/a.zip", out, sha256="0" * 64)
-    assert [path.name for path in out.rglob("*") if path.is_file()] == ["lock"]
+    assert not contents(out)
+    if damaged:
+        (kept,) = (out / ".unarchive/downloads").rglob("*-*")
+        kept.write_bytes(data[::-1])
+    unarchive(f"{site.url}/a.zip", out, sha256=hashlib.sha256(data).hexdigest())
+    assert contents(out) == FILES
+    assert site.starts == [0] * transfers
+
+
+def test_a_checksum_that_stays_wrong_costs_one_download_a_call(site, out):
+    for calls in (1, 2):
+        with pytest.raises(BadArchive, match="has the SHA-256"):
+            unarchive(f"{site.url}/a.zip", out, sha256="0" * 64)
+        assert site.starts == [0] * calls
 
 
 def test_passwords_and_signatures_are_sent_but_never_shown_or_stored(site, out):

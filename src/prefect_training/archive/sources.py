@@ -24,6 +24,10 @@ OFFICIAL = {
 ARCHIVE_NAME = re.compile(r"[^.].*\.(zip(\.001)?|tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)", re.I)
 
 
+class WrongChecksum(BadArchive):
+    """Either the archive or the checksum is at fault."""
+
+
 class Source(Protocol):
     # Safe to show: it has no password or signature.
     name: str
@@ -140,7 +144,7 @@ def verify(name: str, path: str, expected: str, report: Report) -> None:
             digest.update(data)
             report(Progress("verifying", file.tell(), total))
     if digest.hexdigest() != expected:
-        raise BadArchive(
+        raise WrongChecksum(
             f"{name} has the SHA-256 {digest.hexdigest()}, not {expected}. "
             "Download it again, or correct the checksum."
         )

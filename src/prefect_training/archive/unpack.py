@@ -19,6 +19,7 @@ from prefect_training.archive.safety import Limits, NoSpace, Room
 from prefect_training.archive.sources import (
     Location,
     Source,
+    WrongChecksum,
     expected_digests,
     find_sources,
     is_archive_name,
@@ -191,7 +192,7 @@ class Unpacking:
                 self.protect_archives(paths, entries)
         except (InvalidInput, NoSpace) as error:
             place.clear_staging()
-            if isinstance(error, BadArchive):
+            if isinstance(error, BadArchive) and not isinstance(error, WrongChecksum):
                 remove_tree(place.downloads)
             raise
 
@@ -212,9 +213,18 @@ class Unpacking:
         return summary(place.root, entries, action, warnings)
 
     def fetch(self, source: Source) -> str:
-        path = source.fetch(self.place.downloads, self.report)
-        if source.name in self.digests:
-            verify(source.name, path, self.digests[source.name], self.report)
+        """A download outlives a wrong checksum, which may be mistyped, but is not trusted a second time."""
+        folder = self.place.downloads
+        earlier = list(Path(folder).glob("*"))
+        path = source.fetch(folder, self.report)
+        try:
+            if source.name in self.digests:
+                verify(source.name, path, self.digests[source.name], self.report)
+        except WrongChecksum:
+            if Path(path) not in earlier:
+                raise
+            os.unlink(path)
+            return self.fetch(source)
         return path
 
     def stage(self, paths: list[str], only: set[str] | None) -> list[str]:
