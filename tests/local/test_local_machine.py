@@ -1,3 +1,4 @@
+import re
 import sys
 from pathlib import Path
 
@@ -170,3 +171,19 @@ def test_a_work_folder_that_cannot_hold_slots_is_an_error_and_not_a_wait(counter
     (tmp_path / "work/slots").touch()
     with pytest.raises(TrainingError, match="another work_dir"):
         run(machine(tmp_path), counter.job(), timeout=60)
+
+
+def test_a_secret_that_a_setup_line_sets_is_masked_in_the_plan_and_in_a_trace(tmp_path):
+    setup = [
+        "set -x",
+        "export HUB_TOKEN=s3cr3t-one; DB_PASSWORD='s3cr3t two'",
+        'export CLIENT_SECRET="s3cr3t three" DATA_HOME=/data/sets',
+        "export API_KEY=$(echo s3cr3t-four | tr a-z A-Z)",
+    ]
+    job = Job(name="leaky", command=["false"])
+    plan = execution(machine(tmp_path, setup=setup[:3])).plan(job)
+    with pytest.raises(JobFailed, match=r"API_KEY=\*\*\*") as failure:
+        run(machine(tmp_path, setup=setup), job)
+    assert "DATA_HOME=/data/sets" in plan
+    assert "s3cr3t" not in plan
+    assert not {"s3cr3t-one", "two", "three", "S3CR3T-FOUR"} & set(re.findall(r"[\w-]+", str(failure.value)))

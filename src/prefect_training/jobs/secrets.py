@@ -6,6 +6,8 @@ import shlex
 from collections.abc import Mapping
 
 _SECRET_NAME = re.compile(r"SECRET|PASSW|CREDENTIAL|AUTHORIZATION|(TOKEN|KEY|AUTH)(?![A-Z])", re.IGNORECASE)
+# As a `setup` line, `set -x` or `env` writes it. A value that the shell has yet to work out is no secret.
+_ASSIGNMENT = re.compile(r"""\b([A-Z][A-Z0-9_]*)=(?:'([^'\n]+)'|"([^"$`\n]+)"|([^\s'"$`;]+))""")
 # Masking "1" or "true" would garble every log.
 _SHORTEST_SECRET = 6
 
@@ -15,8 +17,9 @@ def is_secret(name: str) -> bool:
 
 
 def redact(text: str, env: Mapping[str, str]) -> str:
-    """Mask the values of variables named like secrets: the job's, and the worker's that it may inherit."""
-    values = {value for name, value in (*os.environ.items(), *env.items()) if is_secret(name)}
+    """Mask the values of variables named like secrets: the job's, the worker's and those set in the text."""
+    assigned = ((name, "".join(forms)) for name, *forms in _ASSIGNMENT.findall(text))
+    values = {value for name, value in (*os.environ.items(), *env.items(), *assigned) if is_secret(name)}
     for value in sorted(values, key=len, reverse=True):
         for form in (shlex.quote(value), value, *value.splitlines()):
             if len(form) >= _SHORTEST_SECRET:
