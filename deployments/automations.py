@@ -19,6 +19,8 @@ _SHORTEST_SILENCE = timedelta(seconds=45)
 _RETRIES = 5
 _MOST_RETRIES = 100
 _LONGEST_RUN = timedelta(days=365)
+# The server refuses an update that has this field.
+_EDITABLE = AutomationCore.model_fields.keys() - {"owner_resource"}
 Labels = dict[str, str | list[str]]
 
 
@@ -41,14 +43,17 @@ def choose(crash_after: str | None, retries: int | None) -> list[tuple[Automatio
 
 
 def install(client: SyncPrefectClient, automation: AutomationCore, replace: bool) -> str:
-    """Returns "created", "updated" or "unchanged"."""
-    found = client.read_automations_by_name(automation.name)
-    if not found:
+    """Returns "created", "updated" or "unchanged". Actions that people added are kept."""
+    if not (named := client.read_automations_by_name(automation.name)):
         client.create_automation(automation)
         return "created"
-    if not replace or (found[0].trigger, found[0].enabled) == (automation.trigger, automation.enabled):
+    found = named[0]
+    ours = {field: getattr(automation, field) for field in automation.model_fields_set}
+    ours["actions"] = [*automation.actions, *(a for a in found.actions if type(a) is not ChangeFlowRunState)]
+    wanted = AutomationCore(**{field: getattr(found, field) for field in _EDITABLE} | ours)
+    if not replace or (found.trigger, found.enabled) == (wanted.trigger, wanted.enabled):
         return "unchanged"
-    client.update_automation(found[0].id, automation)
+    client.update_automation(found.id, wanted)
     return "updated"
 
 

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from prefect_training.blocks import Compute, LocalMachine, SageMaker, SlurmCluster
+from prefect_training.deployments.server import explained_server_errors
 from prefect_training.errors import InvalidInput
 from prefect_training.jobs.config import read_yaml, validated
 from prefect_training.jobs.description import field_name
@@ -35,7 +36,8 @@ def command(name: str, /, *fields: str, file: str | None = None, overwrite: bool
     else:
         block = validated(kind, (read_yaml(file) if file else {}) | typed, name)
     try:
-        block.save(short_name, overwrite=overwrite)
+        with explained_server_errors("unset PREFECT_API_URL to save the block on this machine"):
+            block.save(short_name, overwrite=overwrite)
     except ValueError as error:
         if "already in use" not in str(error):
             raise

@@ -46,6 +46,8 @@ def command(
 
 
 def _describe_pool(name: str) -> WorkPoolCreate:
+    if name.lower().startswith("prefect"):
+        raise InvalidInput(f"--pool {name!r} starts with 'prefect', which Prefect reserves. Choose another.")
     try:
         template = ProcessWorker.get_default_base_job_template()
         return WorkPoolCreate(name=name, type=ProcessWorker.type, base_job_template=template)

@@ -56,6 +56,8 @@ def command(
         port = _DEFAULT_PORT
     # Until the runner takes over, SIGTERM must still stop a server that we started.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     with local_server(port) if port else nullcontext():
         with connected(f"start one here with --port {_DEFAULT_PORT}") as client:
             prepare(client, chosen, compute)
@@ -67,7 +69,8 @@ def command(
             pause_on_shutdown=False,
         )
         for deployment in deployments:
-            runner.add_deployment(_AlreadyRegistered(id=deployment.id, name=deployment.name))
+            if deployment.id:
+                runner.add_deployment(_AlreadyRegistered(id=deployment.id, name=deployment.name))
             print(deployment)
         print(f"\nServing from {Path.cwd()}. Open {get_current_settings().ui_url}", flush=True)
         with suppress(KeyboardInterrupt):

@@ -24,11 +24,17 @@ _START_SECONDS = 300
 @contextmanager
 def connected(otherwise: str) -> Iterator[SyncPrefectClient]:
     """A client of the configured server. `otherwise` is the advice for when there is none."""
-    if not (url := get_current_settings().api.url):
+    if not get_current_settings().api.url:
         raise InvalidInput(f"PREFECT_API_URL is not set. Set it to your Prefect server, or {otherwise}.")
+    with explained_server_errors(otherwise), get_client(sync_client=True) as client:
+        yield client
+
+
+@contextmanager
+def explained_server_errors(otherwise: str) -> Iterator[None]:
+    url = get_current_settings().api.url
     try:
-        with get_client(sync_client=True) as client:
-            yield client
+        yield
     except httpx.TransportError as error:
         raise TrainingError(f"Cannot reach Prefect at {url} ({error}). Start it, or {otherwise}.") from None
     except httpx.HTTPStatusError as error:
@@ -57,6 +63,7 @@ def local_server(port: int) -> Iterator[None]:
     os.environ["PREFECT_API_URL"] = url
     with temporary_settings({"api.url": url, "ui_url": url.removesuffix("/api")}):
         if _is_healthy(url):
+            print(f"Using the Prefect server that is already on port {port}.")
             yield
             return
         with _started(port, url):

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import httpx
 import pytest
-from prefect.client.schemas.actions import DeploymentUpdate
+from prefect.client.schemas.actions import DeploymentScheduleCreate, DeploymentUpdate
 from prefect.client.schemas.schedules import CronSchedule
+from prefect.events.actions import DoNothing
+from prefect.events.schemas.automations import AutomationCore
 from prefect.settings import temporary_settings
 
 from prefect_training import cli, flows
@@ -56,7 +58,9 @@ def test_deploying_again_changes_nothing_and_keeps_edits_until_the_file_changes(
     lab, capsys, tmp_path, monkeypatch
 ):
     nightly, yearly = lab.deployment("benchmark/nightly"), CronSchedule(cron="0 0 29 2 *")
-    lab.client.update_deployment_schedule(nightly.id, nightly.schedules[0].id, active=True, schedule=yearly)
+    ours, own_parameters = nightly.schedules[0], {"dry_run": True}
+    lab.client.update_deployment_schedule(nightly.id, ours.id, True, yearly, parameters=own_parameters)
+    (added,) = lab.client.create_deployment_schedules(nightly.id, [DeploymentScheduleCreate(schedule=yearly)])
     lab.client.update_deployment(nightly.id, DeploymentUpdate(parameters={"threshold": 0.2}))
     try:
         before = on_the_server(lab)
@@ -68,25 +72,63 @@ def test_deploying_again_changes_nothing_and_keeps_edits_until_the_file_changes(
         monkeypatch.setattr(catalogue, "FILE", tmp_path / "edited.yaml")
         lab.command("deploy")
         edited = lab.deployment("benchmark/nightly")
-        assert [(one.schedule.cron, one.active) for one in edited.schedules] == [("5 0 29 2 *", True)]
+        assert {one.id: (one.schedule.cron, one.active, one.parameters) for one in edited.schedules} == {
+            ours.id: ("5 0 29 2 *", True, own_parameters),
+            added.id: ("0 0 29 2 *", True, {}),
+        }
         assert edited.parameters == {"threshold": 0.2}
     finally:
-        (schedule,) = lab.deployment("benchmark/nightly").schedules
-        lab.client.update_deployment_schedule(nightly.id, schedule.id, active=False)
+        lab.client.delete_deployment_schedule(nightly.id, added.id)
+        lab.client.update_deployment_schedule(nightly.id, ours.id, active=False)
 
 
-def test_compute_folder_and_pool_are_set_and_then_kept(lab, tmp_path, monkeypatch):
-    only_coco = catalogue.FILE.read_text().partition("\ndeployments:")[0] + (
-        "\ndeployments:\n  - {<<: *shared, name: other, entrypoint: prefect_training.flows.coco.coco}\n"
-    )
-    (tmp_path / "coco.yaml").write_text(only_coco)
+@pytest.fixture
+def ship(tmp_path, monkeypatch):
+    """Replaces the shipped deployments with these of the coco flow."""
+    head = catalogue.FILE.read_text().partition("\ndeployments:")[0] + "\ndeployments:\n"
     monkeypatch.setattr(catalogue, "FILE", tmp_path / "coco.yaml")
+    entry = "  - {{<<: *shared, name: {}, entrypoint: prefect_training.flows.coco.coco}}\n"
+    return lambda *names: catalogue.FILE.write_text(head + "".join(map(entry.format, names)))
+
+
+def test_compute_folder_and_pool_are_kept_and_reach_deployments_added_later(lab, ship):
+    ship("other")
     lab.command("deploy")
     lab.command("deploy", "--pool", "login node", "--compute", SLURM, "--folder", "~/runs")
+    ship("added", "other")
     lab.command("deploy")
-    deployment = lab.deployment("coco/other")
-    assert (deployment.work_pool_name, deployment.parameters) == ("login node", {"compute": SLURM})
-    assert [*deployment.pull_steps[0].values()] == [{"folder": "~/runs"}]
+    for deployment in map(lab.deployment, ("coco/other", "coco/added")):
+        assert (deployment.work_pool_name, deployment.parameters) == ("login node", {"compute": SLURM})
+        assert [*deployment.pull_steps[0].values()] == [{"folder": "~/runs"}]
+
+
+def test_someone_elses_deployment_of_the_same_name_is_left_alone(lab, ship, capsys):
+    flow_id = lab.client.create_flow_from_name("coco")
+    theirs = lab.client.create_deployment(flow_id, "theirs", entrypoint="their.py:coco", concurrency_limit=2)
+    before = on_the_server(lab)[theirs]
+    ship("theirs")
+    lab.command("deploy", "--compute", SLURM)
+    assert "skipped    deployment coco/theirs: " in capsys.readouterr().out
+    assert on_the_server(lab)[theirs] == before
+
+
+def test_a_new_setting_keeps_what_people_changed_in_its_automation(lab, capsys):
+    def read():
+        return lab.client.read_automations_by_name("prefect-training: mark silent runs crashed")[0]
+
+    found = read()
+    fields = {name: getattr(found, name) for name in ("name", "description", "trigger", "actions", "enabled")}
+    edits = {"enabled": False, "actions": [*found.actions, DoNothing(type="do-nothing")]}
+    lab.client.update_automation(found.id, AutomationCore(**fields | edits))
+    try:
+        for change in ("updated  ", "unchanged"):
+            lab.command("deploy", "--crash-after", "20m")
+            assert f"{change}  automation {found.name}" in capsys.readouterr().out
+        now = read()
+        assert (now.trigger.within.seconds, now.enabled) == (1200, False)
+        assert [action.type for action in now.actions] == ["change-flow-run-state", "do-nothing"]
+    finally:
+        lab.client.update_automation(found.id, AutomationCore(**fields))
 
 
 def test_prefects_own_deploy_reads_the_file(lab, tmp_path):
@@ -127,6 +169,7 @@ def test_a_block_is_saved_in_one_step(lab, tmp_path):
         (["deploy", "--retries", "1000"], "0 to 100"),
         (["deploy", "--folder", "runs"], "is relative"),
         (["deploy", "--pool", "a/b"], "cannot name a work pool"),
+        (["deploy", "--pool", "Prefect-gpu"], "Prefect reserves"),
         (["serve", "--limit", "0"], "1 or more"),
     ],
 )
@@ -144,6 +187,12 @@ def test_deploy_without_a_server_says_so(url, words, capsys):
     with temporary_settings({"api.url": url}), pytest.raises(SystemExit):
         cli.main(["deploy"])
     assert words in capsys.readouterr().err
+
+
+def test_block_explains_an_address_without_api(lab, capsys):
+    with temporary_settings({"api.url": lab.url.removesuffix("/api")}), pytest.raises(SystemExit):
+        cli.main(["block", "local-machine/a"])
+    assert "ends in /api" in capsys.readouterr().err
 
 
 def test_outputs_stay_out_of_a_folder_that_a_worker_deletes(tmp_path, monkeypatch):
