@@ -88,7 +88,7 @@ def benchmark(
         return None
     load = partial(load_benchmarks, batch_size=batch_size, node_names=node_names or ())
     reference = load(find_baseline(baseline, History(kept))) if baseline else None
-    folder = begin("benchmark", key, output)
+    folder = begin("benchmark", key, output, block)
     table = measure_cluster(measurement, folder, compute=block, key=key) if measurement else load(results)
     verdict = compare_benchmarks(
         table,

@@ -64,7 +64,7 @@ def coco(
     if dry_run:
         current_run().log.info(plan(data, destination, block))
         return None
-    folder = begin("coco", key, output)
+    folder = begin("coco", key, output, block)
     dataset = prepare_coco(
         data or drawn_shapes(),
         destination,

@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
+from prefect.context import FlowRunContext
 from prefect.runtime import deployment
 
+from prefect_training.blocks.compute import Compute
 from prefect_training.blocks.local import workspace
 from prefect_training.jobs.disk import make_ignored_folder
 from prefect_training.jobs.forms import form_field
@@ -33,14 +35,18 @@ def say_how_to_resume(key: str | None) -> None:
         run.log.info(f"To resume this run, give the same command with --key {shlex.quote(run.scope)}")
 
 
-def begin(flow_name: str, key: str | None, output: str | Path | None) -> Path:
+def begin(flow_name: str, key: str | None, output: str | Path | None, compute: Compute) -> Path:
     """Say how to resume this run, and make its output folder, before anything is spent."""
     say_how_to_resume(key)
     run = current_run(key)
+    run.meet(compute.backend())
     if not output:
         make_output_folder("outputs")
         # Two keys must not share a folder just because they look alike as file names.
         name = run.scope if slug(run.scope) == run.scope else f"{slug(run.scope)}-{digest(run.scope)[:6]}"
+        # Subflows share their caller's scope, but not their results.
+        if (context := FlowRunContext.get()) and context.flow_run and context.flow_run.parent_task_run_id:
+            name += f"-{digest(context.flow_run.parameters)[:8]}"
         output = f"outputs/{flow_name}-{name}"
     return make_output_folder(output)
 

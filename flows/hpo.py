@@ -10,6 +10,7 @@ from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
 from prefect_training.errors import InvalidInput
 from prefect_training.flows.common import DryRun, Key, Output, aligned, begin, summarise
+from prefect_training.flows.configs import read_config
 from prefect_training.flows.inputs import (
     EXAMPLE,
     Data,
@@ -18,7 +19,7 @@ from prefect_training.flows.inputs import (
     describe_data,
 )
 from prefect_training.flows.naming import named_after
-from prefect_training.jobs.config import located_in, read_yaml, validated
+from prefect_training.jobs.config import located_in, validated
 from prefect_training.jobs.forms import form_field
 from prefect_training.tasks import download_best_model, prepare_coco, report_tuning, tune
 from prefect_training.tasks.command_line import run_command
@@ -57,7 +58,7 @@ def hpo(
         current_run().log.info(plan(tuning, data, block, key))
         return None
     block.backend().check(tuning)
-    folder = begin("hpo", key, output)
+    folder = begin("hpo", key, output, block)
     summarise("The search:", describe_choices(tuning))
     data, note = choose_data(data, tuning.training)
     if data:
@@ -79,7 +80,7 @@ def choose_tuning(
         raise InvalidInput("Both a search and a config file were given. Give one.")
     if tuning is None:
         path = config or EXAMPLE / "hpo.yaml"
-        fields = read_yaml(path)
+        fields = read_config(path)
         tuning = validated(
             Tuning, {**fields, "training": located_in(path, fields.get("training"))}, str(path)
         )

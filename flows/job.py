@@ -18,8 +18,9 @@ from prefect_training.flows.common import (
     say_how_to_resume,
     summarise,
 )
+from prefect_training.flows.configs import read_config
 from prefect_training.flows.naming import named_after
-from prefect_training.jobs.config import located_in, read_yaml, validated
+from prefect_training.jobs.config import located_in, validated
 from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.job import Job
 from prefect_training.jobs.resources import Resources
@@ -51,7 +52,12 @@ def job(
     dry_run: DryRun = False,
 ) -> JobResult | None:
     """Run a command or a batch script once, and fetch what it wrote to its output folder."""
-    if bool(job) == bool(config):
+    if job and config:
+        raise InvalidInput(
+            f"Both a job ({job.name}) and a config file were given. To use the file, set Job to "
+            '"Not set" in the form, or pass --param job=null.'
+        )
+    if not (job or config):
         raise InvalidInput("Give either a job or a config file.")
     return run(job or choose_job(config, {}, {}), load_compute(compute), output, key, dry_run)
 
@@ -76,7 +82,7 @@ def choose_job(config: str | None, fields: dict[str, Any], resources: dict[str, 
     """The config file's job, with what was typed laid over it."""
     saved: dict[str, Any] = {}
     if config:
-        described = read_yaml(config)
+        described = read_config(config)
         named = {"name": Path(config).stem} if "name" not in map(str.lower, map(str, described)) else {}
         saved = dict(validated(Job, located_in(config, named | described), config).leaving_out(config))
     elif not (fields.get("command") or fields.get("script")):

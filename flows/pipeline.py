@@ -88,7 +88,7 @@ def pipeline(
     for work in (search and tuning, train_best and final):
         if work:
             block.backend().check(work)
-    result = PipelineResult(begin("pipeline", key, output))
+    result = PipelineResult(begin("pipeline", key, output, block))
 
     if measurement:
         result.cluster = judge_cluster(measurement, block, key, result.output / "cluster")

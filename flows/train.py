@@ -14,6 +14,7 @@ from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
 from prefect_training.errors import InvalidInput
 from prefect_training.flows.common import DryRun, Key, Output, aligned, begin, summarise
+from prefect_training.flows.configs import read_config
 from prefect_training.flows.inputs import (
     EXAMPLE,
     Data,
@@ -22,7 +23,7 @@ from prefect_training.flows.inputs import (
     describe_data,
 )
 from prefect_training.flows.naming import named_after
-from prefect_training.jobs.config import located_in, read_yaml, validated
+from prefect_training.jobs.config import located_in, validated
 from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.resources import Resources
 from prefect_training.jobs.supervisor import Supervisor
@@ -75,7 +76,7 @@ def train(
         current_run().log.info(plan(training, data, block, key))
         return None
     block.backend().check(training)
-    folder = begin("train", key, output)
+    folder = begin("train", key, output, block)
     data, note = choose_data(data, training)
     if data:
         training = training.on(tasks.prepare_coco(data, compute=block))
@@ -101,7 +102,7 @@ def choose_training(
         raise InvalidInput("Both a training and a config file were given. Give one.")
     if training is None:
         path = config or EXAMPLE / "hpo.yaml"
-        fields = read_yaml(path)
+        fields = read_config(path)
         # A search's config serves too, so that what was tuned can be trained at full length.
         if isinstance(fields.get("training"), dict):
             fields = {"name": fields.get("name")} | fields["training"]

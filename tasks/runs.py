@@ -35,6 +35,11 @@ class PrefectRun(Run):
             return True
         return self.watch.confirms_cancel(self.lineage)
 
+    def meet(self, backend: Backend) -> None:
+        # A key, or the scope of a calling run, also has the jobs of other runs.
+        if self.watch.is_rerun and self.scope == str(self.lineage[-1]):
+            self.watch.unattended.inherit(backend, self, self.lineage[-1:])
+
     def leave(self, jobs: Sequence[Tracked], backend: Backend) -> None:
         self.watch.unattended.add(jobs, backend, self, self.lineage)
 

@@ -49,6 +49,7 @@ class Watch:
 
     def __init__(self, top: FlowRun) -> None:
         self.deployed = bool(top.deployment_id)
+        self.is_rerun = top.run_count > 1
         self.unattended = Unattended()
         self._top = top
         self._run_count = top.run_count

@@ -20,7 +20,7 @@ def lab(tmp_path_factory, slurm, aws_server):
         with lab.connected():
             aws_server.block(poll_interval="1s").save("lab")
         shipped = lab.deployment("job/manual")
-        for name in ("mapped", "own_code", "in_turn"):
+        for name in ("mapped", "own_code", "in_turn", "slow_to_replay"):
             lab.client.create_deployment(
                 lab.client.create_flow_from_name(name),
                 "sample",

@@ -8,7 +8,7 @@ from pathlib import Path
 from prefect import flow, unmapped
 from prefect.runtime import flow_run
 
-from prefect_training import Training, WaitTimedOut
+from prefect_training import Job, Training, WaitTimedOut
 from prefect_training.blocks import LocalMachine, SageMaker, SlurmCluster
 from prefect_training.tasks import run_job, submit_job, train
 from tests.deployments.scene import Scene
@@ -56,6 +56,18 @@ def in_turn(folder: str):
     scene, here, cluster = enter(folder)
     run_job(scene.job("first", until="first"), compute=cluster)
     run_job(scene.job("second"), compute=here)
+
+
+@flow
+def slow_to_replay(folder: str):
+    """A retry never gets back to its second job. The job in `other` belongs to another scope."""
+    scene, here, _ = enter(folder)
+    run_job(Job(name="first", command=["true"]), compute=here)
+    if flow_run.run_count > 1:
+        scene.release("replaying")
+        time.sleep(600)
+    submit_job(Scene(scene.folder / "other").job(), compute=here, key="other")
+    run_job(scene.job(), compute=here)
 
 
 @flow

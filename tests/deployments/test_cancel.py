@@ -5,6 +5,7 @@ import time
 from contextlib import ExitStack
 
 import pytest
+from prefect.states import Crashed
 
 from tests.deployments.lab import SLURM, Run
 from tests.deployments.scene import PATIENCE
@@ -55,6 +56,19 @@ def test_cancel_under_a_worker_stops_every_job(flow, lab, scenes, cancel):
     run = under_way(lab, scenes[flow], flow)
     cancel(run, scenes[flow])
     assert "Traceback" not in run.log()
+
+
+def test_cancel_stops_the_jobs_that_a_retry_has_not_come_back_to_yet(lab, scenes, cancel):
+    scene, other = scenes["replay"], scenes["replay/other"]
+    run = lab.run("slow_to_replay/sample", folder=str(scene.folder))
+    scene.has_started(1)
+    other.has_started(1)
+    run.set(Crashed())
+    eventually(lambda: "given this run up" in (lab.folder / "worker.log").read_text(), PATIENCE)
+    run.retry()
+    eventually((scene.folder / "replaying").exists, PATIENCE)
+    cancel(run, scene)
+    assert other.alive()
 
 
 @pytest.mark.parametrize("flow", ["mapped", "own_code"])

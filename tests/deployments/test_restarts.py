@@ -1,3 +1,4 @@
+import json
 import time
 
 import pytest
@@ -56,6 +57,24 @@ def test_a_live_run_that_is_taken_for_crashed_makes_way_for_its_retry(lab, scene
     # Logs reach the server in batches, after the state does.
     eventually(lambda: "Finished in state Completed" in run.log(), PATIENCE, interval=1)
     assert run.log().count("The job is done.") == 1
+
+
+def test_an_edited_config_takes_effect_after_an_ending_but_not_after_a_crash(lab, scenes):
+    scene = scenes["edited"]
+    config = scene.folder / "job.yaml"
+    config.write_text(json.dumps(scene.job().as_written()))
+    run = lab.run("job/manual-served", job=None, config=str(config))
+    run.is_attached()
+    config.write_text(json.dumps(scene.job(name="edited").as_written()))
+    run.set(Crashed())
+    run.is_attached(times=2)
+    assert "goes on with the old one" in run.log()
+    scene.release()
+    run.reaches("Completed")
+    assert len(scene.started()) == 1
+    run.retry()
+    scene.has_started(2)
+    run.reaches("Completed", run_count=3)
 
 
 def test_after_kill_9_the_run_gets_its_slot_back_and_repeats_no_trial(lab, killed_worker):

@@ -3,6 +3,7 @@ import json
 import textwrap
 
 import pytest
+from prefect import flow
 from prefect.artifacts import Artifact
 
 from prefect_training import InvalidInput, JobFailed, Resources, Training, TrainingError
@@ -123,3 +124,14 @@ def test_a_mistake_is_a_short_message(machine, capsys, arguments, message):
         main(arguments)
     assert ending.value.code == 2
     assert message in capsys.readouterr().err
+
+
+def test_two_calls_from_one_flow_keep_their_results_apart_and_a_rerun_finds_them(machine, project, tmp_path):
+    @flow
+    def sweep():
+        for rate in (0.1, 0.2):
+            train(config=str(project / "train.yaml"), compute=machine, hyperparameters={"lr": rate}, key="k")
+
+    for _ in range(2):
+        sweep()
+        assert len(list(tmp_path.glob("outputs/train-k-*/report.html"))) == 2

@@ -31,6 +31,9 @@ class Run:
         """Whether what ended a wait is a person's wish to stop, rather than a restart or a fault."""
         return isinstance(error, KeyboardInterrupt | RunCancelled)
 
+    def meet(self, backend: "Backend") -> None:
+        """An earlier execution may have left jobs here, which should stop if the run is cancelled."""
+
     def leave(self, jobs: "Sequence[Tracked]", backend: "Backend") -> None:
         """These jobs go on with no supervisor, and should still stop if the run is cancelled."""
 

@@ -182,6 +182,7 @@ class Supervisor:
     @contextmanager
     def guard(self) -> Iterator[None]:
         """However the block is left, jobs stop only if a person wished it."""
+        self.run.meet(self.backend)
         self.run.raise_if_stopping()
         stopped = False
         try:
