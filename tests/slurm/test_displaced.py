@@ -43,7 +43,7 @@ def test_a_script_that_requeues_itself_has_not_finished(patient, backend, tmp_pa
     (tmp_path / "again.sh").write_text(f"#!/bin/bash\necho ran >>{tmp_path}/runs\n{once_more}\n")
     handle = execution(backend).start(job := Job(name="again", script=str(tmp_path / "again.sh")))
     eventually(lambda: queued(patient, "again") == {handle.job_id: "BeginTime"})
-    patient.run("scontrol", "update", f"job={handle.job_id}", "StartTime=now")
+    patient.hurry_requeued(handle.job_id)
     assert run(backend, job)[0].state is JobState.COMPLETED
     assert (tmp_path / "runs").read_text().split() == ["ran", "ran"]
 

@@ -49,7 +49,7 @@ def test_a_requeue_is_waited_through(slurm, backend, counter, shims, caplog, cau
             slurm.fail_node(slurm.run("squeue", "-hj", job_id, "-o", "%N").strip())
         eventually(lambda: "BeginTime" in caplog.text)
         counter.release()
-        slurm.run("scontrol", "update", f"job={job_id}", "StartTime=now")
+        slurm.hurry_requeued(job_id)
         (result,) = waiter.result()
     assert (result.job_id, result.attempt, result.state) == (job_id, 1, JobState.COMPLETED)
     assert len(shims.calls("sbatch")) == 1

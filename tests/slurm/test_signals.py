@@ -31,6 +31,12 @@ sys.exit("the signal never came")
 ROUNDS = 10
 
 
+def ignore_nothing():
+    """As under Slurm, however pytest itself was started."""
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_DFL)
+
+
 @pytest.fixture
 def wrapped(tmp_path):
     """Starts the first slot of a chain around a line of bash. Slurm's commands say that it is running."""
@@ -49,7 +55,8 @@ def wrapped(tmp_path):
         Path(attempt.path("slurm.json")).write_text('{"job_id": "7"}')
         Path(attempt.path("sh")).write_text(line)
         command = ["bash", "-c", Batch(str(tmp_path), [attempt], request).script()]
-        shells.append(subprocess.Popen(command, env=env, stdout=subprocess.PIPE, start_new_session=True))
+        options = {"stdout": subprocess.PIPE, "start_new_session": True, "preexec_fn": ignore_nothing}
+        shells.append(subprocess.Popen(command, env=env, **options))
         return shells[-1], Path(attempt.path("events"))
 
     yield start

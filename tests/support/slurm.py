@@ -10,6 +10,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -62,6 +63,12 @@ class Cluster:
         self.run("scontrol", "update", f"node={node}", "state=DOWN", "reason=test")
         self.run("scontrol", "update", f"node={node}", "state=RESUME", check=False)  # It may be back already.
         self._wait_until(lambda: "*" not in self.run("sinfo", "--noheader", f"--nodes={node}", "--format=%t"))
+
+    def hurry_requeued(self, job_id):
+        """Skip the two minutes that a requeued job waits. A node refuses a job in the second of its kill."""
+        eventually(lambda: self.run("squeue", "-hj", job_id, "-o", "%T").strip() == "PENDING")
+        time.sleep(2)
+        self.run("scontrol", "update", f"job={job_id}", "StartTime=now")
 
     def _new_port(self):
         while (port := free_port()) in self._ports:
