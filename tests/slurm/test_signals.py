@@ -45,7 +45,7 @@ def wrapped(tmp_path):
     for name in ("squeue", "scancel"):
         (tmp_path / name).chmod(0o755)
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "1"}
-    job = Job(name="n", command=["true"], resources=Resources(slots=2))
+    job = Job(name="n", command=["srun"], resources=Resources(slots=2))
     request = request_for(job, job.resources, SlurmCluster(work_dir="/w"), "/here")
     shells = []
 
@@ -93,6 +93,14 @@ def test_neither_signal_nor_status_is_lost_beside_a_sigcont(wrapped, tmp_path, s
         assert shell.wait(60) == status
         last = parse_events(events.read_bytes())[-1]
         assert (last.kind, last.exit_code) == (ending, status)
+
+
+def test_a_stop_that_kills_squeue_before_it_reaches_the_wrapper_is_no_success(wrapped, tmp_path):
+    late = "(sleep 0.1; kill -s TERM 0) >/dev/null &"
+    (tmp_path / "squeue").write_text(f"#!/bin/sh\nkill -s CONT 0\n{late}\nkill -s TERM $$\n")
+    shell, events = wrapped("exit 0")
+    shell.wait(60)
+    assert parse_events(events.read_bytes())[-1].kind == "stopped"
 
 
 @pytest.mark.parametrize("name", ["INT", "QUIT", "TERM", "USR2"])

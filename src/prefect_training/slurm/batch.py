@@ -54,7 +54,6 @@ esac
 # Slurm sends SIGCONT just before each signal, and two at once make bash's `wait` miss a trap or give a wrong
 # status. So a second shell runs the command in the foreground and reports its id and status through a pipe.
 # The timed read lets a missed trap run, and eats only padding, since it may lose a byte.
-# A command may answer SIGTERM with status 0 before this shell has had its own, but the SIGCONT comes first.
 _RUN = r"""
 note started
 exec 8>&1
@@ -62,7 +61,6 @@ exec 9< <(trap : TERM USR1 USR2; (echo "$BASHPID"; exec >&8 8>&-; . "${attempt}s
 read -ru 9 child
 while read -ru 9 -n 1 -t 1 _; (($? > 128)); do :; done
 read -ru 9 code || code=137
-[[ $roused && ! $stopped ]] && sleep 1
 """
 
 # A preemption's grace time starts with a signal to the steps alone, and Slurm calls the job preempted only if
@@ -83,7 +81,9 @@ _ASK_IF_STOPPED = r"""
 esac
 """
 
+# SIGTERM may end the command, squeue or a sleep before this shell has had its own, but SIGCONT comes first.
 _NOTE_THE_END = r"""
+[[ $roused ]] && for _ in {1..10}; do [[ $stopped ]] || sleep 0.1; done
 if [[ $warned ]] && ((code == 75 || code == 128 + 10)); then ending=paused
 elif [[ $stopped ]]; then ending=stopped
 elif ((code)); then ending=failed
