@@ -40,13 +40,21 @@ class UI:
         return label.first.locator("xpath=ancestor::div[fieldset][1]")
 
     def type(self, title, text):
-        self.field(title).locator("textarea, input, [contenteditable=true]").click()
-        self.page.keyboard.press("ControlOrMeta+a")
-        self.page.keyboard.insert_text(text)
+        """Again if need be: a list that has just closed may take the focus back."""
+        box = self.field(title).locator("textarea, input, [contenteditable=true]")
+
+        def typed():
+            box.click()
+            self.page.keyboard.press("ControlOrMeta+a")
+            self.page.keyboard.insert_text(text)
+            return box.evaluate("(box, text) => (box.value ?? text) === text", text)
+
+        eventually(typed, PATIENCE)
 
     def choose(self, title, option):
         self.field(title).get_by_label(re.compile("^Select ")).click()
         self.click("option", option)
+        expect(self.page.get_by_role("option", name=option, exact=True)).to_be_hidden()
 
     def create_block(self, slug, name, fields):
         self.visit(f"blocks/catalog/{slug}/create")
