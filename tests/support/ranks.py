@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+from prefect_training.world.network import reserve_port
 from prefect_training.world.probe import MARK
 
 LAUNCH = [sys.executable, "-m", "prefect_training.world.launch"]
@@ -22,6 +23,16 @@ def start(*command, env=None, **options):
         text=True,
         **options,
     )
+
+
+def on_nodes(counts, *arguments, nodes=None, launch=LAUNCH):
+    """A launcher for each of a job's nodes, with that many ranks."""
+    job = {"WORLD_SIZE": str(nodes or len(counts)), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+    job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserve_port())}
+    return [
+        start(*launch, "--processes", count, *arguments, env=job | {"RANK": str(node)})
+        for node, count in enumerate(counts)
+    ]
 
 
 def finish(process):

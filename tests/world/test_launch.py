@@ -1,29 +1,15 @@
 import json
 import re
 import signal
-import textwrap
 
 import psutil
 import pytest
 
-from prefect_training.world.network import reserve_port
 from tests.support.processes import eventually, is_alive
-from tests.support.ranks import LAUNCH, finish, output_of, run, start
+from tests.support.ranks import LAUNCH, finish, on_nodes, output_of, run, start
 
-PRELUDE = "import json, os, pathlib, signal, sys, time\nrank = int(os.environ['RANK'])\n"
+pytestmark = pytest.mark.usefixtures("script")
 ANY_COUNT = pytest.mark.parametrize("count", [1, 2])
-
-
-@pytest.fixture(autouse=True)
-def script(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-
-    def write(body, name="train.py"):
-        (tmp_path / name).write_text(PRELUDE + textwrap.dedent(body))
-        return name
-
-    return write
 
 
 def started(count, entry):
@@ -32,15 +18,6 @@ def started(count, entry):
     for _ in range(count):
         assert launcher.stdout.readline() == "ready\n"
     return launcher
-
-
-def on_nodes(counts, *arguments, nodes=None):
-    job = {"WORLD_SIZE": str(nodes or len(counts)), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
-    job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserve_port())}
-    return [
-        start(*LAUNCH, "--processes", count, *arguments, env=job | {"RANK": str(node)})
-        for node, count in enumerate(counts)
-    ]
 
 
 @ANY_COUNT

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-from prefect_training.world.model import LAUNCHER_VARIABLE, LOOPBACK, World, host_name
+from prefect_training.world.model import LAUNCHER_VARIABLE, LOOPBACK, OWN_LAUNCHER, World, host_name
 from prefect_training.world.variables import Variables
 
 # Set on the jobs of LocalMachine, which may itself be running in a Slurm or SageMaker job.
@@ -45,6 +45,10 @@ def detect(env: Mapping[str, str] | None = None) -> World:
         sagemaker=bool(sagemaker),
         smddp=bool(sagemaker and sagemaker.smddp),
     )
+
+
+def under_torchrun(env: Variables) -> bool:
+    return env.get("TORCHELASTIC_RUN_ID") not in ("", OWN_LAUNCHER)
 
 
 def _sagemaker(env: Variables) -> World | None:
@@ -125,7 +129,7 @@ def _from_torch_variables(env: Variables, sagemaker: World | None) -> World:
         *(rank, size, local_rank, local_size, node_rank, nodes, hosts),
         master_addr=outer.master_addr if outer and nodes > 1 else LOOPBACK,
         master_port=(outer or World()).master_port,
-        launcher=(not env.get("TORCHELASTIC_RUN_ID") and env.get(LAUNCHER_VARIABLE)) or "torchrun",
+        launcher=(not under_torchrun(env) and env.get(LAUNCHER_VARIABLE)) or "torchrun",
     )
 
 

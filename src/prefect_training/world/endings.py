@@ -20,6 +20,17 @@ _ECHO = re.compile(
     r"|NCCL communicator was aborted|Watchdog caught collective operation timeout",
     re.IGNORECASE,
 )
+_TRACEBACK = "Traceback (most recent call last):"
+_QUOTED_LINES = 15
+_LONGEST_TRACEBACK = 100
+
+
+def last_error(output: str, lines_otherwise: int = _QUOTED_LINES) -> str:
+    """The traceback near the end of a rank's output, or else its last lines. A bar counts as one."""
+    lines = [line.rstrip("\r").rpartition("\r")[2] for line in output.rstrip().split("\n")]
+    lines = lines[-_LONGEST_TRACEBACK:]
+    starts = [number for number, line in enumerate(lines) if line.endswith(_TRACEBACK)]
+    return "\n".join(lines[starts[-1] if starts else -lines_otherwise :])
 
 
 def is_echo(error: str) -> bool:

@@ -1,16 +1,57 @@
-"""Runs an entry point in this process, much as `python FILE` or `python -m MODULE` would."""
+"""Runs an entry point in this process, much as `python FILE` or `python -m MODULE` would, or a program."""
 
 from __future__ import annotations
 
 import atexit
+import errno
 import os
+import re
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 from prefect_training.errors import InvalidInput
 
 SECONDS_TO_EXIT = 20
+PYTHON = re.compile(r"python(\d+(\.\d+)?t?)?")
+
+
+def prepare_program(words: list[str]) -> list[str]:
+    """The words to run, in an environment where this Python and its console scripts are found first."""
+    os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    os.environ["PYTHONUNBUFFERED"] = "1"
+    return [sys.executable, *words[1:]] if words[0] in ("python", "python3") else words
+
+
+def become(words: list[str]) -> None:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the program would too.
+        signal.signal(number, signal.SIG_DFL)
+    with starting(words[0]):
+        os.execvp(words[0], words)
+
+
+@contextmanager
+def starting(program: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        import shutil
+
+        if error.errno == errno.ENOEXEC or (error.errno == errno.ENOENT and shutil.which(program)):
+            problem = "has no #! line that names an interpreter on this machine. Correct its first line"
+        elif os.path.isfile(program) and not os.access(program, os.X_OK):
+            problem = "is not executable. Put its interpreter before it (python, bash), or chmod +x it"
+        elif error.errno != errno.ENOENT:
+            problem = f"cannot be started: {error.strerror}. Correct the command"
+        elif os.sep in program:
+            problem = f"is not a file, seen from {os.getcwd()}. Give its path from the source folder"
+        elif os.path.isfile(program):
+            problem = f"is not on PATH. For the file of that name, write ./{program}"
+        else:
+            problem = "is not on PATH. Install it where the job runs, or give its path"
+        raise InvalidInput(f"The program {program!r} {problem}.") from None
 
 
 def split(entry: str) -> tuple[str, str]:
@@ -46,7 +87,7 @@ def run(entry: str, arguments: list[str], report: int | None = None) -> None:
 def _call(target: str, function: str, arguments: list[str]) -> None:
     sys.argv = [target, *arguments]
     if target.endswith(".sh"):
-        os.execvp("bash", ["bash", *sys.argv])
+        become(["bash", *sys.argv])
     if os.path.isfile(target):
         path = os.path.abspath(target)
         _look_first_in(os.path.dirname(os.path.realpath(path)))

@@ -7,6 +7,7 @@ from prefect_training.errors import InvalidInput, TrainingError
 
 LOOPBACK = "127.0.0.1"
 LAUNCHER_VARIABLE = "PREFECT_TRAINING_LAUNCHER"
+OWN_LAUNCHER = "prefect-training"
 
 
 class WorldError(InvalidInput):

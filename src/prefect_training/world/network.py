@@ -39,7 +39,7 @@ def reserve_port() -> int:
     # BSD lets two sockets share a port only if their addresses differ.
     holder.bind(("" if sys.platform == "linux" else LOOPBACK, 0))
     port = int(holder.getsockname()[1])
-    holder.detach()
+    os.set_inheritable(holder.detach(), True)  # This process may yet become another program.
     return port
 
 

@@ -8,37 +8,45 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from math import inf
+from typing import NamedTuple
 
 from prefect_training.world import endings
+from prefect_training.world.entry import starting
+from prefect_training.world.log import Log
 from prefect_training.world.model import World
 
 KEPT_BYTES = 1 << 14
 LONGEST_LINE = 1 << 20
-QUOTED_LINES = 15
+# A bar starts each draw with \r, so nothing but silence says that the latest is whole.
+SECONDS_TO_DRAW = 0.3
 PR_SET_PDEATHSIG = 1
 
 # The package may have been found through a path that the child would not search.
 BOOTSTRAP = (
     "import sys; _, root, report, entry, *arguments = sys.argv; sys.path.insert(0, root); "
     "from prefect_training.world.entry import run; sys.path.append(sys.path.pop(0)); "
-    "run(entry, arguments, int(report))"
+    "run(entry, arguments, int(report) or None)"
 )
 
 
-def write(descriptor: int, data: bytes) -> None:
-    with suppress(OSError):  # A closed or full log is no reason to abandon the ranks.
-        while data:
-            data = data[os.write(descriptor, data) :]
+class Command(NamedTuple):
+    """An entry point or a program, with its arguments."""
+
+    words: list[str]
+    is_program: bool
 
 
 class Stream:
-    """A pipe from a rank. It keeps the latest bytes, and copies lines to the descriptor `target`."""
+    """A pipe from a rank. It keeps the latest bytes, and copies lines to the descriptor `target` of `log`."""
 
-    def __init__(self, target: int | None) -> None:
+    def __init__(self, log: Log | None = None, target: int = 1) -> None:
         self.source, self.inlet = os.pipe()
         os.set_blocking(self.source, False)
-        self.target = target
+        self._log, self._target = log, target
         self._kept = self._pending = b""
+        self._in_bar = False
+        self._show_at = inf
 
     def pump(self) -> bool | None:
         """True if there was something to read, False if not yet, and None if there never will be."""
@@ -48,9 +56,16 @@ class Stream:
             return False
         self._kept = (self._kept + data)[-KEPT_BYTES:]
         self._pending += data
-        whole = max(self._pending.rfind(b"\n"), self._pending.rfind(b"\r")) + 1
-        self._pass_on(len(self._pending) if len(self._pending) > LONGEST_LINE else whole)
+        self._pass_on(max(self._pending.rfind(b"\n"), self._pending.rfind(b"\r")) + 1)
+        if len(self._pending) > LONGEST_LINE:
+            self._pass_on(self._pending.rfind(b" ") + 1 or len(self._pending))
+        self._show_at = time.monotonic() + SECONDS_TO_DRAW
         return True if data else None
+
+    def show_draw(self) -> None:
+        if self._log and self._in_bar and self._pending and time.monotonic() > self._show_at:
+            self._log.show(self, self._target, self._pending)
+            self._show_at = inf
 
     def drain(self) -> str:
         """Pass on what an ended rank left, without waiting for children of its that hold the pipe open."""
@@ -63,33 +78,43 @@ class Stream:
         return self._kept.decode(errors="replace")
 
     def _pass_on(self, count: int) -> None:
-        if self.target is not None:
-            write(self.target, self._pending[:count])
-        self._pending = self._pending[count:]
+        pieces, self._pending = self._pending[:count], self._pending[count:]
+        if self._log and pieces:
+            self._log.pass_on(self, self._target, pieces)
+            self._in_bar = pieces.endswith(b"\r")
 
 
 class Rank:
-    def __init__(self, world: World, entry: str, arguments: list[str]) -> None:
-        self.world = world
-        self.streams = output, errors, report = Stream(1), Stream(2), Stream(None)
-        root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-        self.process = subprocess.Popen(
-            [sys.executable, "-c", BOOTSTRAP, root, str(report.inlet), entry, *arguments],
-            env={**os.environ, **world.variables(), "PYTHONUNBUFFERED": "1"},
-            stdin=None if world.local_rank == 0 else subprocess.DEVNULL,
-            stdout=output.inlet,
-            stderr=errors.inlet,
-            pass_fds=[report.inlet],
-            preexec_fn=_prepare_child,
-        )
+    """A rank that is alone gets the environment as it stands, and tells its own errors."""
+
+    def __init__(self, world: World, command: Command, log: Log) -> None:
+        self.world, self.command = world, command
+        is_alone = world.size == 1
+        self.streams = output, errors, report = Stream(log, log.output), Stream(log, log.errors), Stream()
+        words, passed = command.words, [] if is_alone or command.is_program else [report.inlet]
+        if not command.is_program:
+            root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+            words = [sys.executable, "-c", BOOTSTRAP, root, str(report.inlet if passed else 0), *words]
+        with starting(words[0]):
+            self.process = subprocess.Popen(
+                words,
+                env={**os.environ, **({} if is_alone else world.variables()), "PYTHONUNBUFFERED": "1"},
+                stdin=None if world.local_rank == 0 else subprocess.DEVNULL,
+                stdout=output.inlet,
+                stderr=output.inlet if is_alone else errors.inlet,  # One pipe keeps their order.
+                pass_fds=passed,
+                preexec_fn=_prepare_child,
+            )
         for stream in self.streams:
             os.close(stream.inlet)
 
     def ending(self, warned: bool, stopped: bool) -> endings.Ending:
         """Call once the process has ended. `stopped` says that the launcher asked it to."""
         status = self.process.returncode
-        _, errors, traceback = (stream.drain() for stream in self.streams)
-        text = traceback or "\n".join(errors.splitlines()[-QUOTED_LINES:])
+        output, errors, traceback = (stream.drain() for stream in self.streams)
+        text = traceback or endings.last_error(errors)
+        if not text and (self.command.is_program or self.world.size == 1):
+            text = endings.last_error(output, lines_otherwise=1)  # More might repeat its metrics.
         if status == 0:
             kind = endings.FINISHED
         elif status == endings.CONTINUE_STATUS and warned:

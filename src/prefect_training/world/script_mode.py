@@ -26,9 +26,13 @@ def count_gpus(env: Mapping[str, str]) -> int:
     if "CUDA_VISIBLE_DEVICES" in env:
         names = (name.strip() for name in env["CUDA_VISIBLE_DEVICES"].split(","))
         return len(list(takewhile(lambda name: name.isdecimal() or name.startswith(("GPU-", "MIG-")), names)))
-    if env.get("SLURM_JOB_ID") and not env.get(LOCAL_VARIABLE):
-        return 0  # Slurm names the GPUs that it grants; the node's others are not ours.
-    return sum(name.startswith("nvidia") and name[6:].isdecimal() for name in os.listdir("/dev"))
+    devices = os.listdir("/dev") if sees_all_devices(env) else []
+    return sum(name.startswith("nvidia") and name[6:].isdecimal() for name in devices)
+
+
+def sees_all_devices(env: Mapping[str, str]) -> bool:
+    """Slurm names the GPUs that it grants; the node's others are not ours."""
+    return bool(env.get(LOCAL_VARIABLE) or not env.get("SLURM_JOB_ID"))
 
 
 def node_variables(node: World, entry: str, env: Mapping[str, str]) -> dict[str, str]:

@@ -10,9 +10,10 @@ from itertools import accumulate
 from math import inf
 
 from prefect_training.world.endings import ECHO, FAILED, PAUSED, Ending, decisive
+from prefect_training.world.log import Log, Observer
 from prefect_training.world.model import World
 from prefect_training.world.peers import Link
-from prefect_training.world.ranks import Rank, Stream, write
+from prefect_training.world.ranks import Command, Rank, Stream
 
 FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 # How long the rank at fault has to show itself, once another has lost contact with it.
@@ -25,7 +26,8 @@ LOG_SETTLING_SECONDS = 0.3
 class Supervisor:
     """`counts` is the number of ranks on each node."""
 
-    def __init__(self, node: World, counts: list[int], links: list[Link]) -> None:
+    def __init__(self, node: World, counts: list[int], links: list[Link], observer: Observer | None) -> None:
+        self.log = Log(observer if node.node_rank == 0 else None)
         self.node = node
         self.links = links
         self.size = sum(counts)
@@ -36,25 +38,26 @@ class Supervisor:
         self.warned = self.interrupted = self.stopping = False
         self.stop_at = self.kill_at = inf
 
-    def run(self, entry: str, arguments: list[str]) -> int:
+    def run(self, command: Command) -> int:
         """Start this node's ranks, and return the exit status of the whole job."""
         self._listen_for_signals()
         own = self.ranks_of[self.node.node_rank]
         for local_rank, rank in enumerate(own):
             world = self.node._replace(rank=rank, size=self.size, local_rank=local_rank, local_size=len(own))
-            self.running.append(Rank(world, entry, arguments))
+            self.running.append(Rank(world, command, self.log))
             for stream in self.running[-1].streams:
                 self.selector.register(stream.source, selectors.EVENT_READ, stream)
         for link in self.links:
             self.selector.register(link.connection, selectors.EVENT_READ, link)
         while len(self.endings) < self.size:
             self._read()
+            self.log.tell_news(None)
             self._reap()
             self._enforce_deadlines()
         return self._conclude()
 
     def _listen_for_signals(self) -> None:
-        wakeups = Stream(None)
+        wakeups = Stream()
         os.set_blocking(wakeups.inlet, False)
         signal.set_wakeup_fd(wakeups.inlet)
         self.selector.register(wakeups.source, selectors.EVENT_READ, wakeups)
@@ -83,6 +86,9 @@ class Supervisor:
             else:
                 for message in messages:
                     self._record(Ending(*message), source=key.data)
+        for rank in self.running:
+            for stream in rank.streams:
+                stream.show_draw()
 
     def _reap(self) -> None:
         for rank in [rank for rank in self.running if rank.process.poll() is not None]:
@@ -123,9 +129,14 @@ class Supervisor:
         is_first = self.node.node_rank == 0
         # Each of SageMaker's hosts has a log of its own. Elsewhere the first node speaks for all.
         speaks = is_first or self.node.sagemaker or not self.links
+        self.log.tell_news(ending.exit_status)
         if speaks and ending.kind in (FAILED, ECHO) and not self.interrupted:
             time.sleep(LOG_SETTLING_SECONDS if self.links else 0)
-            write(2, f"\n{ending.explanation()}".encode(errors="replace"))
+            as_error = self.node.sagemaker  # It takes a job's failure reason from that stream.
+            if self.size > 1:
+                self.log.conclude(f"\n{ending.explanation()}", as_error)
+            elif ending.text and (self.log.ends_with_news or as_error):
+                self.log.conclude(f"{ending.text}\n", as_error)
         # The first node leaves first, or srun might kill it before it has spoken.
         while not is_first and self.links and self.links[0].receive() is not None:
             pass
