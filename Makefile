@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-ui lint format bench constraints
+.PHONY: demo test test-ui test-recipes lint format bench constraints
 
 demo: .venv/.installed
 	$(BIN)/python flows/hpo.py
@@ -13,6 +13,11 @@ test: .venv/.installed-dev
 
 test-ui: .venv/.installed-dev
 	$(BIN)/pytest -m browser
+
+# Installs timm, transformers and Lightning from a package index, on top of RECIPES_PYTHON.
+RECIPES_PYTHON ?= $(CURDIR)/$(BIN)/python
+test-recipes: .venv/.installed-dev
+	RECIPES_PYTHON=$(RECIPES_PYTHON) $(BIN)/pytest tests/recipes
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

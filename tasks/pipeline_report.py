@@ -56,7 +56,7 @@ def report_pipeline(result: PipelineResult, note: str) -> Path:
         sections.append(Section("Search", text, leaderboard(result.search), plots("search")))
     if trained := result.training:
         text = f"Job {trained.job_id}, with {describe_params(trained.hyperparameters) or 'no parameters'}."
-        last = pd.DataFrame(trained.metrics.items(), columns=["metric", "last value"])
+        last = pd.DataFrame(trained.metrics.items(), columns=["metric", "value"])
         sections.append(Section("Training", text, last, plots("training")))
     report = Report("Training pipeline", sections)
     show_report(report, "pipeline")

@@ -27,12 +27,14 @@ def train(
 
 @training_task("download the model")
 def download_model(result: TrainingResult, destination: str | Path, *, compute: Compute) -> Model:
-    """Bring what a training saved in $SM_MODEL_DIR into a folder on the worker."""
+    """Bring what a training saved in {model_dir}, which is $SM_MODEL_DIR, into a folder on the worker."""
+    backend = compute.backend()
     wanted = Model(
         path=Path(destination),
         job_id=result.job_id,
         location=result.model,
         params=result.hyperparameters,
         metrics=result.metrics,
+        command=backend.repeat_script(result.job_id, result.model),
     )
-    return download(wanted, compute.backend().fetch_model)
+    return download(wanted, backend.fetch_model)

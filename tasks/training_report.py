@@ -6,7 +6,7 @@ from prefect_training.jobs.records import Record
 from prefect_training.reporting.files import replacing
 from prefect_training.tasks.artifacts import show_report
 from prefect_training.tasks.defining import training_task
-from prefect_training.training.model import Model
+from prefect_training.training.model import Model, save_repeat
 from prefect_training.training.result import TrainingResult
 
 _COLUMNS = 3
@@ -32,13 +32,15 @@ def report_training(
     write_csv(pd.DataFrame(rows, columns=["metric", "step", "value"]), folder / "metrics.csv")
 
     summary = [note, f"Job {result.job_id}. Log: {result.log}", f"Model: {model.path if model else 'none'}"]
+    if script := save_repeat(model, folder):
+        summary.append(f"To repeat the training: bash {script}")
     if silent := [name for name in result.history if name not in history]:
-        summary.append(f"No line of the log matched the pattern for {', '.join(silent)}.")
+        summary.append(f"The script reported no {', '.join(silent)}.")
     elif not history:
         summary.append("To plot what the script prints, give the training `metrics`.")
     sections = [Section("Summary", "\n\n".join(summary))]
     if history:
-        last = pd.DataFrame(result.metrics.items(), columns=["metric", "last value"])
+        last = pd.DataFrame(result.metrics.items(), columns=["metric", "value"])
         sections.append(Section("Metrics", table=last, images=[_plot(history, folder / "metrics.png")]))
     else:
         (folder / "metrics.png").unlink(missing_ok=True)

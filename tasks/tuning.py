@@ -12,8 +12,8 @@ from prefect_training.tasks.defining import training_task
 from prefect_training.tasks.runs import current_run
 from prefect_training.training.model import Model, download
 from prefect_training.tuning.description import Tuning
-from prefect_training.tuning.result import TuningFailed, TuningResult
-from prefect_training.tuning.wording import describe_best, describe_trial
+from prefect_training.tuning.result import Trial, TuningFailed, TuningResult
+from prefect_training.tuning.wording import describe_best, describe_trial, failed_alike
 
 _TOLD_AT_ONCE = 10
 
@@ -26,6 +26,8 @@ class _Progress:
         self._run = run
         self._bar = ProgressBar()
         self._told: set[int] = set()
+        # One for each cause that has been told.
+        self._failures: list[Trial] = []
 
     def __call__(self, result: TuningResult) -> None:
         ended = [trial for trial in result.trials if trial.state != "running"]
@@ -33,8 +35,10 @@ class _Progress:
             return
         self._told |= {trial.number for trial in new}
         for trial in new[-_TOLD_AT_ONCE:]:
+            like = next((group[0] for group in failed_alike([*self._failures, trial]) if group[1:]), None)
+            self._failures += [trial] if trial.error and not like else []
             tell = self._run.log.warning if trial.state == "failed" else self._run.log.info
-            tell(describe_trial(trial, result.objective))
+            tell(describe_trial(trial, result.objective, like))
         budget = max(self._budget, len(ended))
         count = f"{len(ended)} of {budget} trials"
         self._run.log.info(f"{count} done. Best so far: {describe_best(result)}.")
@@ -81,6 +85,7 @@ def download_best_model(tuning: TuningResult | str, destination: str | Path, *, 
     result = compute.find_tuning(tuning) if isinstance(tuning, str) else tuning
     if (best := result.best) is None:
         raise TuningFailed(f"{result.id} has no completed trial with a value for {result.objective}.", result)
+    backend = compute.backend()
     wanted = Model(
         path=Path(destination),
         job_id=best.job_id,
@@ -88,8 +93,9 @@ def download_best_model(tuning: TuningResult | str, destination: str | Path, *, 
         params=best.params,
         metrics=best.metrics,
         value=best.value,
+        command=backend.repeat_script(best.job_id, best.model),
     )
-    return download(wanted, compute.backend().fetch_model)
+    return download(wanted, backend.fetch_model)
 
 
 @training_task("report on the search")

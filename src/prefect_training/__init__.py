@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from prefect_training.jobs.states import JobState as JobState
     from prefect_training.jobs.tracked import JobHandle as JobHandle
     from prefect_training.training.description import Training as Training
+    from prefect_training.training.metric import Metric as Metric
     from prefect_training.training.model import Model as Model
     from prefect_training.training.model import NoModel as NoModel
     from prefect_training.training.result import TrainingResult as TrainingResult
@@ -41,6 +42,7 @@ _EXPORTS = {
     "jobs.states": ["JobResult", "JobState"],
     "jobs.tracked": ["JobHandle"],
     "training.description": ["Training"],
+    "training.metric": ["Metric"],
     "training.model": ["Model", "NoModel"],
     "training.result": ["TrainingResult"],
     "tuning.description": ["Tuning"],

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from prefect_training.jobs.backend import Backend
 from prefect_training.jobs.fingerprint import Fingerprint
+from prefect_training.jobs.identity import kind_of
 from prefect_training.jobs.records import Attempt, job_folder, latest_attempts, verdicts_of_others
 from prefect_training.jobs.run import Run
 from prefect_training.jobs.states import JobState
@@ -19,7 +20,7 @@ def first_attempt(
 ) -> Attempt:
     return Attempt(
         name=work.name,
-        kind=type(work).__name__,
+        kind=kind_of(work),
         identity=identity,
         number=1,
         scope=scope,

@@ -8,6 +8,7 @@ from pathlib import Path
 from prefect_training.jobs.files import Files
 from prefect_training.jobs.fingerprint import Fingerprint
 from prefect_training.jobs.records import Attempt
+from prefect_training.jobs.run import Run
 from prefect_training.jobs.states import JobStatus
 from prefect_training.jobs.work import Work
 
@@ -48,6 +49,13 @@ class Backend(ABC):
     def plan(self, submission: Submission) -> str:
         """The very script or request that `submit` would send. Writes nothing."""
 
+    def arguments(self, submission: Submission) -> list[str]:
+        """The words with which a training's own program would be started. None for other work."""
+        return []
+
+    def prepare(self, work: Work, run: Run) -> None:  # noqa: B027
+        """Build what the work needs before it is submitted, such as its environment, unless that is there."""
+
     @abstractmethod
     def submit(self, submissions: Sequence[Submission], max_parallel: int | None = None) -> None:
         """Start each attempt at most once, however often and from however many processes this is called,
@@ -81,6 +89,10 @@ class Backend(ABC):
 
     @abstractmethod
     def model_location(self, attempt: Attempt) -> str: ...
+
+    def repeat_script(self, job_id: str, model_location: str) -> str:
+        """A bash script, free of secrets, that runs a finished training again; empty if there is none."""
+        return ""
 
     def fetch_model(self, location: str, destination: Path) -> None:
         """Put a model's files, unpacked, into an empty folder on the worker."""

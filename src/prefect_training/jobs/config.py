@@ -32,7 +32,7 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
         raise InvalidInput(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        advice = "Indent with spaces, and put regular expressions in single quotes."
+        advice = "Indent with spaces, and put regular expressions and values with braces in single quotes."
         raise InvalidInput(f"{path}{line} is not valid YAML: {error.problem}. {advice}") from None
     except (YAMLError, ValueError) as error:
         raise InvalidInput(

@@ -19,10 +19,15 @@ def digest(value: object) -> str:
     return hashlib.sha256(canonical(value)).hexdigest()
 
 
+def kind_of(work: Work) -> str:
+    """A user's subclass is still a Job, a Training or a Tuning."""
+    return next(
+        base for base in type(work).__mro__ if base.__module__.startswith("prefect_training.")
+    ).__name__
+
+
 def identify(work: Work, scope: str, place: str) -> str:
-    # A user's subclass is still a Job, a Training or a Tuning.
-    kind = next(base for base in type(work).__mro__ if base.__module__.startswith("prefect_training."))
-    return identify_part({"kind": kind.__name__, "place": place, "scope": scope, "work": work.as_written()})
+    return identify_part({"kind": kind_of(work), "place": place, "scope": scope, "work": work.as_written()})
 
 
 def identify_part(facts: Mapping[str, object]) -> str:

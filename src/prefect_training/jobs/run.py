@@ -1,10 +1,12 @@
 """Who is asking for the jobs. The tasks fill this in from Prefect; nothing below them knows Prefect."""
 
 import logging
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import uuid4
 
 from prefect_training.jobs.failures import RunCancelled
@@ -13,7 +15,10 @@ if TYPE_CHECKING:
     from prefect_training.jobs.backend import Backend
     from prefect_training.jobs.tracked import Tracked
 
+T = TypeVar("T")
+
 _SLICE_SECONDS = 0.5
+_QUIET_SECONDS = 1.5
 
 
 @dataclass
@@ -42,6 +47,23 @@ class Run:
 
     def how_to_resume(self) -> str:
         return f"Run again with the key {self.scope!r} to re-attach"
+
+    def wait_for(self, call: Callable[[], T], what: str) -> T:
+        """Make a call that may be long, without becoming deaf to a cancel. If it is, say `what` it does."""
+        outcome = Future[T]()
+
+        def settle() -> None:
+            try:
+                outcome.set_result(call())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=settle, daemon=True).start()
+        if wait([outcome], _QUIET_SECONDS).not_done:
+            self.log.info(what)
+        while wait([outcome], _SLICE_SECONDS).not_done:
+            self.raise_if_stopping()
+        return outcome.result()
 
     def sleep(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

@@ -1,5 +1,6 @@
 """Runs each job once on any back end: attaches, submits, waits, retries by cause and cancels."""
 
+import shlex
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -44,7 +45,10 @@ class Supervisor:
         """What would be sent for a first attempt. Starts nothing."""
         identity = identify(work, self.run.scope, self.backend.place)
         attempt = first_attempt(self.backend, work, identity, self.run.scope, self.backend.check(work))
-        return redact(self.backend.plan(Submission(attempt, work)), work.program.env)
+        submission = Submission(attempt, work)
+        words = self.backend.arguments(submission)
+        starts = f"Your program is started as:\n  {shlex.join(words)}\n\n" if words else ""
+        return redact(starts + self.backend.plan(submission), work.program.env)
 
     def run_all(
         self, works: Sequence[Work], *, max_parallel: int | None = None, timeout: float | None = None
@@ -218,6 +222,8 @@ class Supervisor:
         for job in jobs:
             batches[job.max_parallel].append(job.submission)
         try:
+            for job in jobs:
+                self.backend.prepare(job.work, self.run)
             for max_parallel, submissions in batches.items():
                 self.backend.submit(submissions, max_parallel)
         except InvalidInput:

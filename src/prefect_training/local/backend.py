@@ -3,7 +3,6 @@
 import compileall
 import fcntl
 import os
-import shlex
 import socket
 import subprocess
 import sys
@@ -83,17 +82,20 @@ class LocalBackend(ShellBackend):
         return super().check(work)
 
     def plan(self, submission: Submission) -> str:
+        return self.script(submission)
+
+    def script(self, submission: Submission) -> str:
         launch, program = self.launch(submission), submission.work.program
         lines = ["#!/usr/bin/env bash"]
         if cpus := program.resources.cpus:
             ranks = program.resources.ranks_per_node if isinstance(program, Training) else 1
             lines.append(f"export OMP_NUM_THREADS={max(1, cpus // ranks)}")
-        return "\n".join([*lines, *launch.preamble, f"exec -- {shlex.join(launch.command)}", ""])
+        return "\n".join([*lines, *launch.preamble, *self.exec_lines(program, launch.command), ""])
 
     def submit(self, submissions: Sequence[Submission], max_parallel: int | None = None) -> None:
         self.stage(submissions)
         self.files.publish(
-            {s.attempt.path("sh"): os.fsencode(self.plan(s)) for s in submissions}, private=True
+            {s.attempt.path("sh"): os.fsencode(self.script(s)) for s in submissions}, private=True
         )
         attempts = [self._batch_entry(submission) for submission in submissions]
         batch = markers.encode(

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import boto3
@@ -12,13 +13,16 @@ from prefect_training.jobs.backend import Backend, Submission
 from prefect_training.jobs.fingerprint import Fingerprint
 from prefect_training.jobs.identity import digest
 from prefect_training.jobs.records import Attempt, Record
+from prefect_training.jobs.run import Run
 from prefect_training.jobs.states import JobState, JobStatus
-from prefect_training.jobs.work import Work
+from prefect_training.jobs.work import Program, Work
 from prefect_training.sagemaker import logs, names
 from prefect_training.sagemaker.aws import Aws, Json
 from prefect_training.sagemaker.definition import Definition, define, hyperparameters, shared_fields
+from prefect_training.sagemaker.environment import build_environment
 from prefect_training.sagemaker.limits import checked, definitions
 from prefect_training.sagemaker.objects import objects_at, starting_with
+from prefect_training.sagemaker.repeating import repeat_script
 from prefect_training.sagemaker.results import History, TuningJob, read_history
 from prefect_training.sagemaker.s3 import S3Files
 from prefect_training.sagemaker.service import Jobs, training_jobs, tuning_jobs
@@ -35,6 +39,7 @@ from prefect_training.sagemaker.tuning_request import (
 from prefect_training.training.description import Training
 from prefect_training.training.materials import Materials
 from prefect_training.tuning.description import Tuning
+from prefect_training.tuning.space import Categorical
 
 _POLL_SECONDS = 10.0
 
@@ -65,6 +70,8 @@ class SageMakerBackend(Backend):
         self._replies: dict[str, Json] = {}
         # A submit that waits for a quota comes back often, and only Create needs repeating.
         self._ready: dict[str, Json] = {}
+        # Where each set of requirements is installed, by its id.
+        self._environments: dict[str, str] = {}
 
     @property
     def place(self) -> str:
@@ -81,6 +88,11 @@ class SageMakerBackend(Backend):
                 "resources.after: SageMaker has no dependencies. Order the tasks in your flow instead."
             )
         settings = self.aws.settings
+        if settings.network_isolation and self._materials.requirements(work.program):
+            raise InvalidInput(
+                "requirements: with the block's network_isolation, no job can reach a package index. "
+                "Use an image that has the packages, and remove requirements."
+            )
         self.aws.require_nearby("output_uri", self.files.root)
         parts: dict[str, str] = {}
         bystanders = frozenset[str]()
@@ -96,6 +108,27 @@ class SageMakerBackend(Backend):
     def plan(self, submission: Submission) -> str:
         request, definition = self._order(submission.work, submission.attempt)
         return f"{summarise(self.aws, request, definition)}\n\n{as_json(request)}"
+
+    def arguments(self, submission: Submission) -> list[str]:
+        work = submission.work
+        if isinstance(work, TuningRequest):
+            return []
+        definition = self._define(work.program, submission.attempt)
+        space = work.space if isinstance(work, Tuning) else {}
+        sample = {name: at.values[0] if isinstance(at, Categorical) else at.low for name, at in space.items()}
+        return (
+            replace(definition.launch, params={**definition.launch.params, **sample})
+            .at(definition.places)
+            .argv
+        )
+
+    def prepare(self, work: Work, run: Run) -> None:
+        wanted = self._materials.requirements(work.program)
+        if wanted and wanted.id not in self._environments:
+            definition = self._define(
+                work.program, first_attempt(self, work, digest(""), "", Fingerprint({}))
+            )
+            self._environments[wanted.id] = build_environment(self, run, wanted, definition)
 
     def submit(self, submissions: Sequence[Submission], max_parallel: int | None = None) -> None:
         for submission in submissions:
@@ -138,6 +171,9 @@ class SageMakerBackend(Backend):
     def model_location(self, attempt: Attempt) -> str:
         stated = (self.last_reply(attempt) or {}).get("ModelArtifacts", {}).get("S3ModelArtifacts")
         return stated or f"{attempt.folder}/{names.job_name(attempt)}/output/model.tar.gz"
+
+    def repeat_script(self, job_id: str, model_location: str) -> str:
+        return repeat_script(self.aws, job_id)
 
     def last_reply(self, attempt: Attempt) -> Json | None:
         return self._replies.get(names.job_name(attempt)) or self._describe(attempt)
@@ -187,23 +223,29 @@ class SageMakerBackend(Backend):
             tuning_status(reply, cancelled=cancelled) if names.is_tuning(attempt) else training_status(reply)
         )
 
+    def _define(self, training: Program, attempt: Attempt) -> Definition:
+        assert isinstance(training, Training)
+        wanted = self._materials.requirements(training)
+        planned = f"{self.files.root}/BUILT-FIRST/model.tar.gz"
+        built = self._environments.get(wanted.id, planned) if wanted else None
+        return define(self.aws, self.files, training, self._materials.source(training), attempt, built)
+
     def _order(self, work: Work, attempt: Attempt) -> _Order:
         aws, jobs, definition = self.aws, self._jobs(attempt), None
         tags = aws.settings.tags | _tags(attempt)
         if isinstance(work, TuningRequest):
             request = work.completed(aws, attempt)
         else:
-            training = work.program
-            assert isinstance(training, Training)
-            definition = define(aws, self.files, training, self._materials.source(training), attempt)
             if isinstance(work, Tuning):
                 earlier = self.earlier_part(work, attempt)
+                definition = self._define(work.trial(len(earlier.result.trials) if earlier else 0), attempt)
                 request = tuning_request(aws, work, definition, attempt, earlier)
                 tags[names.BUDGET_TAG] = f"{trial_budget(work)} {time_budget(work) or 'inf'}"
                 tags |= {names.CONTINUES_TAG: earlier.jobs[-1].name} if earlier else {}
             else:
+                definition = self._define(work.program, attempt)
                 request = {"HyperParameters": hyperparameters(aws, definition)}
-                request |= shared_fields(aws.settings, definition, training.metrics, attempt)
+                request |= shared_fields(aws.settings, definition, attempt)
         operation = f"Create{jobs.field}"
         request = checked(aws, operation, request | {f"{jobs.field}Name": names.job_name(attempt)})
         # A raw request's own tags win over the block's.

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -21,7 +21,10 @@ from prefect_training.sagemaker.s3 import Data, S3Files
 from prefect_training.sagemaker.settings import DEFAULT_TIME_LIMIT, Settings
 from prefect_training.training.bundle import Bundle, package_bundle
 from prefect_training.training.description import Training
-from prefect_training.training.metrics import NUMBER
+from prefect_training.training.launch import Launch, Places
+from prefect_training.training.launching import launch_of
+from prefect_training.training.numbers import NUMBER
+from prefect_training.training.relay import relayed_pattern
 
 _BUNDLE_NAME = "sourcedir.tar.gz"
 
@@ -48,29 +51,61 @@ class Definition:
     image: str
     bundle: Bundle
     bundle_uri: str
+    launch: Launch
+    # The archive of the installed requirements, if there are any.
+    environment_uri: str | None
+
+    @property
+    def places(self) -> Places:
+        """As they are in AWS's containers."""
+        data = {
+            name: f"/tmp/{entry.DATA_FOLDER}/{name}"
+            if archives_in(at)
+            else f"/opt/ml/input/data/{name}/{at.file or ''}".rstrip("/")
+            for name, at in self.data.items()
+        }
+        return Places("/opt/ml/model", "/opt/ml/output/data", "/opt/ml/checkpoints", "/tmp/params.json", data)
 
     @property
     def time_limit(self) -> timedelta:
         return self.resources.time_limit or DEFAULT_TIME_LIMIT
 
 
-def define(aws: Aws, files: S3Files, training: Training, source: Bundle, attempt: Attempt) -> Definition:
+def define(
+    aws: Aws,
+    files: S3Files,
+    training: Training,
+    source: Bundle,
+    attempt: Attempt,
+    environment_uri: str | None = None,
+) -> Definition:
     data = {name: files.data_at(location) for name, location in training.input_locations().items()}
     for name, found in data.items():
         aws.require_nearby(f"data {name!r}", found.uri)
     resources = training.resources_after(attempt.retried)
     machine = choose_machine(aws.settings, resources, sum(map(disk_gb, data.values())))
+    launch = _with_metrics_relayed(launch_of(training), training)
+    # The toolkit would pip-install a requirements.txt or setup.py at the top, again in every trial.
+    folder = "source" if training.command or training.requirements else ""
     instructions = {
-        "entry": training.entry()[0],
-        "processes": resources.ranks_per_node,
+        # Values come with the request, since a search chooses some and others are secrets.
+        "launch": asdict(launch) | {"params": [*launch.params, *launch.sampled], "env": list(launch.env)},
+        "source": folder,
         "trial": is_tuning(attempt),
+        "first_trial": launch.trial,
         "channels": {name: {"file": at.file, "archives": archives_in(at)} for name, at in data.items()},
     }
     shim = {entry.PROGRAM: Path(entry.__file__).read_bytes(), entry.INSTRUCTIONS: canonical(instructions)}
-    bundle = source | package_bundle() | Bundle(shim)
+    bundle = (source.inside(folder) if folder else source) | package_bundle() | Bundle(shim)
     image = choose_image(aws.settings, aws.region, machine.instance_type)
     uri = f"{files.root}/sources/{bundle.id}/{_BUNDLE_NAME}"
-    return Definition(training, resources, data, machine, image, bundle, uri)
+    return Definition(training, resources, data, machine, image, bundle, uri, launch, environment_uri)
+
+
+def _with_metrics_relayed(launch: Launch, training: Training) -> Launch:
+    """SageMaker keeps an expression's last match, and knows neither progress bars nor `take`."""
+    described = {name: at.as_written() for name, at in training.metrics.items() if not isinstance(at, str)}
+    return replace(launch, relayed=described)
 
 
 def hyperparameters(aws: Aws, definition: Definition) -> dict[str, str]:
@@ -88,13 +123,17 @@ def hyperparameters(aws: Aws, definition: Definition) -> dict[str, str]:
     return {name: json.dumps(value) for name, value in (definition.training.hyperparameters | ours).items()}
 
 
-def shared_fields(
-    settings: Settings, definition: Definition, metrics: Mapping[str, str], attempt: Attempt
-) -> Json:
+def shared_fields(settings: Settings, definition: Definition, attempt: Attempt) -> Json:
     """The fields that CreateTrainingJob and a tuning job's definition have in common."""
     channels = {name: data.uri for name, data in definition.data.items()}
     if settings.network_isolation:
         channels[entry.CODE_CHANNEL] = definition.bundle_uri
+    if definition.environment_uri:
+        channels[entry.ENVIRONMENT_CHANNEL] = definition.environment_uri
+    metrics = {
+        name: _for_java(at) if isinstance(at, str) else relayed_pattern(name)
+        for name, at in definition.training.metrics.items()
+    }
     max_wait = settings.max_wait or 2 * definition.time_limit
     # Only an interrupted trial is ever continued, while a training may also be after its time limit.
     keeps_checkpoints = settings.spot or not is_tuning(attempt)
@@ -102,7 +141,7 @@ def shared_fields(
         AlgorithmSpecification=given(
             TrainingImage=definition.image,
             TrainingInputMode="File",
-            MetricDefinitions=[{"Name": name, "Regex": _for_java(regex)} for name, regex in metrics.items()],
+            MetricDefinitions=[{"Name": name, "Regex": regex} for name, regex in metrics.items()],
         ),
         InputDataConfig=[_channel(name, uri) for name, uri in channels.items()],
         ResourceConfig=given(
@@ -117,7 +156,7 @@ def shared_fields(
         ),
         EnableManagedSpotTraining=settings.spot,
         CheckpointConfig=keeps_checkpoints and {"S3Uri": attempt.checkpoints},
-        Environment=definition.training.env,
+        Environment=dict(definition.launch.env),
         **block_fields(settings, attempt),
     )
 

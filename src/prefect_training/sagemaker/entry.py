@@ -1,4 +1,4 @@
-"""What SageMaker's toolkit starts on each node: it unpacks the data, then runs the launcher.
+"""What SageMaker's toolkit starts on each node: it unpacks the data, then runs the training's `Launch`.
 
 A copy lies at the top of each bundle and runs on the container's Python, 3.9 or later.
 """
@@ -7,19 +7,25 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from prefect_training.errors import explained_exit
+from prefect_training.training.launch import Launch, Places
 
 PROGRAM = "prefect_training_entry.py"
 INSTRUCTIONS = "prefect_training_entry.json"
 # With network isolation the toolkit cannot download the bundle, so it arrives as a channel.
 CODE_CHANNEL = "prefect-training-code"
+ENVIRONMENT_CHANNEL = "prefect-training-environment"
+DATA_FOLDER = "prefect-training-data"
 
 
 def data_in(folder: str, name: str, channel: dict[str, Any]) -> str:
@@ -29,7 +35,7 @@ def data_in(folder: str, name: str, channel: dict[str, Any]) -> str:
     from prefect_training.archive import unarchive
 
     # SageMaker mounts the job's volume on the temporary folder too.
-    destination = os.path.join(tempfile.gettempdir(), "prefect-training-data", name)
+    destination = os.path.join(tempfile.gettempdir(), DATA_FOLDER, name)
     unpacked = unarchive([os.path.join(folder, archive) for archive in channel["archives"]], destination)
     print(*unpacked.warnings, unpacked, sep="\n", flush=True)
     # Beside a single archive there may be strangers that only share the start of its S3 key.
@@ -48,22 +54,50 @@ def main() -> None:
         name: data_in(training["channel_input_dirs"][name], name, channel)
         for name, channel in instructions["channels"].items()
     }
-    env.update({f"SM_CHANNEL_{name.upper()}": location for name, location in channels.items()})
-    env["SM_CHANNELS"] = json.dumps(sorted(channels), separators=(",", ":"))
     env["SM_TRAINING_ENV"] = json.dumps({**training, "channel_input_dirs": channels})
 
     checkpoints = os.path.join(os.path.dirname(env["SM_MODEL_DIR"]), "checkpoints")
+    launch = Launch(**instructions["launch"])
+    given = json.loads(env["SM_HPS"])
+    launch = replace(
+        launch,
+        params={name: given[name] for name in launch.params},
+        env={name: env[name] for name in launch.env},
+    )
     if instructions["trial"]:
         # A search has one checkpoint address, and no trial may resume from another's.
         checkpoints = os.path.join(checkpoints, training["job_name"])
+        # SageMaker counts the trials in their names, from 1.
+        if ordinal := re.search(r"-(\d+)-\w+$", training["job_name"]):
+            launch = replace(launch, trial=instructions["first_trial"] + int(ordinal[1]) - 1)
     os.makedirs(checkpoints, exist_ok=True)
-    env.setdefault("PREFECT_TRAINING_CHECKPOINT_DIR", checkpoints)
-    env.setdefault("PREFECT_TRAINING_OUTPUT_DIR", env["SM_OUTPUT_DATA_DIR"])
+    params_file = os.path.join(tempfile.gettempdir(), "params.json")
+    process = launch.at(
+        Places(env["SM_MODEL_DIR"], env["SM_OUTPUT_DATA_DIR"], checkpoints, params_file, channels)
+    )
+    for path, text in process.files.items():
+        Path(path).write_text(text)
+    env.update(process.env | {"SM_OUTPUT_DIR": env["SM_OUTPUT_DIR"]})
     env.setdefault("PYTHONUNBUFFERED", "1")
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [code, env.get("PYTHONPATH")]))
+    _put_first("PYTHONPATH", code)
+    if folder := training["channel_input_dirs"].get(ENVIRONMENT_CHANNEL):
+        packages = _unpacked_environment(folder)
+        _put_first("PYTHONPATH", packages)
+        _put_first("PATH", os.path.join(packages, "bin"))
+    source = os.path.join(code, instructions["source"])
+    os.makedirs(source, exist_ok=True)
+    os.chdir(source)
+    sys.exit(run([sys.executable, *process.launcher, *process.argv]))
 
-    launch = ["-m", "prefect_training.world.launch", "--processes", str(instructions["processes"])]
-    sys.exit(run([sys.executable, *launch, instructions["entry"], *sys.argv[1:]]))
+
+def _put_first(variable: str, folder: str) -> None:
+    os.environ[variable] = os.pathsep.join(filter(None, [folder, os.environ.get(variable)]))
+
+
+def _unpacked_environment(channel: str) -> str:
+    folder = tempfile.mkdtemp(prefix=ENVIRONMENT_CHANNEL)
+    subprocess.run(["tar", "-xzf", os.path.join(channel, "model.tar.gz"), "-C", folder], check=True)
+    return os.path.join(folder, "packages")
 
 
 def run(command: list[str]) -> int:

@@ -6,7 +6,8 @@ from typing import Any
 from prefect_training.sagemaker.aws import Aws, Json, Refused, explained
 
 GROUP = "/aws/sagemaker/TrainingJobs"
-_TAIL_EVENTS = 40
+# AWS's toolkit writes some tens of lines after a script's last.
+_TAIL_EVENTS = 100
 
 
 def location(aws: Aws, job_name: str) -> str:

@@ -18,6 +18,7 @@ from prefect_training.sagemaker.names import CONTINUES_TAG
 from prefect_training.sagemaker.service import training_jobs, tuning_jobs
 from prefect_training.sagemaker.space import parameter_value, space_of
 from prefect_training.sagemaker.statuses import one_line, runtime
+from prefect_training.training.metrics import MARK
 from prefect_training.tuning.result import Trial, TuningResult
 from prefect_training.tuning.space import Range
 
@@ -66,7 +67,7 @@ class TuningJob:
             metric["Regex"]
             for definition in definitions(self.reply)
             for metric in definition["AlgorithmSpecification"].get("MetricDefinitions", [])
-            if metric["Name"] == name
+            if metric["Name"] == name and not metric["Regex"].startswith(MARK)
         ]
         return f"{name}: no line matches {patterns[0]}" if patterns else name
 

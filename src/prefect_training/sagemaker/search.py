@@ -5,6 +5,8 @@ from typing import Any
 
 from prefect_training.errors import InvalidInput
 from prefect_training.jobs.attempts import Attempts
+from prefect_training.jobs.causes import last_error
+from prefect_training.jobs.logs import last_lines
 from prefect_training.jobs.run import Run
 from prefect_training.jobs.secrets import redact
 from prefect_training.jobs.states import JobState
@@ -22,11 +24,14 @@ from prefect_training.sagemaker.tuning_request import (
     time_budget,
     trial_budget,
 )
+from prefect_training.training.metrics import names_seen
 from prefect_training.tuning.description import Tuning
 from prefect_training.tuning.result import Trial, TuningFailed, TuningResult
+from prefect_training.tuning.wording import quote_failures
 
-_QUOTED_FAILURES = 3
 _QUOTED_LINES = 20
+# Each costs calls to CloudWatch, whose quota is small.
+_MOST_CAUSES = 50
 
 
 class _Watch:
@@ -71,6 +76,8 @@ class Search:
             backend, run, is_useful=lambda attempt: "BestTrainingJob" in (backend.last_reply(attempt) or {})
         )
         self._watch: _Watch | None = None
+        # For each failed trial's job: the script's last error, or what it printed in place of the objective.
+        self._causes: dict[str, str] = {}
 
     def plan(self) -> str:
         return self._supervisor.plan(self._work)
@@ -125,12 +132,21 @@ class Search:
 
     def _presented(self, result: TuningResult) -> TuningResult:
         """With the user's own name and ranges, and without the job's secrets."""
-        env = self._work.program.env
-        trials = [
-            t.model_copy(update={"error": redact(t.error, env)}) if t.error else t for t in result.trials
-        ]
+        trials = [self._explained(trial) if trial.error else trial for trial in result.trials]
         space = self._work.space if isinstance(self._work, Tuning) else result.space
         return result.model_copy(update={"name": self._work.name, "space": space, "trials": trials})
+
+    def _explained(self, trial: Trial) -> Trial:
+        env, name = self._work.program.env, trial.job_id
+        if name not in self._causes and len(self._causes) < _MOST_CAUSES:
+            tail = logs.tail(self._backend.aws, name)
+            if f"{name} printed no " in trial.error:
+                self._causes[name] = redact(names_seen(tail.decode().splitlines()), env) if tail else ""
+            else:
+                self._causes[name] = last_error(tail, env) if f"{name} failed" in trial.error else ""
+        return trial.model_copy(
+            update={"error": redact(trial.error, env), "cause": self._causes.get(name, "")}
+        )
 
     def _has_budget_left(self, job: Tracked, history: History) -> bool:
         """Whether the job completed under a smaller budget than today's, and today's is not used up."""
@@ -160,7 +176,7 @@ class Search:
         """Why the search has no result, if it has none."""
         last, result = history.jobs[-1], history.result
         title = f"The tuning job {last.name} in {last.aws.region}"
-        failed = [trial for trial in result.trials if trial.error]
+        failed = [self._explained(trial) for trial in result.trials if trial.error]
         reason = job.status.reason.rstrip(".") if job.status else ""
         if _state(job) is JobState.CANCELLED:
             resumes = isinstance(self._work, Tuning) and self._work.strategy != "grid"
@@ -184,10 +200,10 @@ class Search:
                 f"{title} has no best trial, as none ran to its end and printed {last.no_metric}\n"
                 "Raise max_time or correct the expression in metrics, and run it again."
             )
-        return "\n\n".join([cause, *map(self._with_log, failed[:_QUOTED_FAILURES])])
+        return "\n\n".join([cause, *quote_failures(failed, self._with_log)])
 
     def _with_log(self, trial: Trial) -> str:
-        lines = logs.tail(self._backend.aws, trial.job_id).decode().splitlines()[-_QUOTED_LINES:]
+        lines = last_lines(logs.tail(self._backend.aws, trial.job_id))[-_QUOTED_LINES:]
         return "\n".join([trial.error, *([f"Last lines of {trial.log}:", *lines] if lines else [])])
 
 

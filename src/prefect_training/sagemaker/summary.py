@@ -36,6 +36,10 @@ def summarise(aws: Aws, request: Json, definition: Definition | None) -> str:
         ("Recommended", definition and definition.machine.recommended),
         ("Volume", resources.get("VolumeSizeInGB") and f"{resources['VolumeSizeInGB']:,} GB"),
         *(("Channel", words) for words in _channels(job, definition)),
+        (
+            "Requirements",
+            definition and definition.environment_uri and "installed once, by a job of their own",
+        ),
         ("Output", job["OutputDataConfig"]["S3OutputPath"]),
         ("Time limit", f"{format_seconds(_time_limit(job))} for each training job"),
         ("Spot", f"yes, for at most {format_seconds(wait)} with the waiting" if wait else "no"),

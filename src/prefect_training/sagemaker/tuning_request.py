@@ -110,7 +110,7 @@ def tuning_request(
         TrainingJobDefinition=given(
             StaticHyperParameters=hyperparameters(aws, definition),
             RetryStrategy=retries > 0 and {"MaximumRetryAttempts": retries},
-            **shared_fields(aws.settings, definition, tuning.metric_patterns, attempt),
+            **shared_fields(aws.settings, definition, attempt),
         ),
         WarmStartConfig=_warm_start(aws, tuning, definition, attempt, earlier),
     )

@@ -34,7 +34,7 @@ _KEPT = re.compile(
 _locks: "dict[str, IO[bytes]]" = {}
 
 
-def run(command: "list[str]", stdin: str, timeout: float) -> "tuple[int, str, str]":
+def run(command: "list[str]", stdin: str, timeout: "float | None") -> "tuple[int, str, str]":
     env = {
         name: value
         for name, value in os.environ.items()
@@ -57,6 +57,10 @@ def run(command: "list[str]", stdin: str, timeout: float) -> "tuple[int, str, st
     except subprocess.TimeoutExpired:
         return TIMED_OUT, "", f"no answer within {timeout:g} s"
     return done.returncode, done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
+
+
+def run_script(path: str) -> "tuple[int, str, str]":
+    return run(["bash", path], "", None)
 
 
 def _bytes(text: str) -> bytes:
@@ -163,7 +167,7 @@ def unlock(owner: str) -> None:
 
 
 def serve() -> None:
-    operations = (run, resolve, read, write, publish, move_in, names, walk, stamp, lock, unlock)
+    operations = (run, run_script, resolve, read, write, publish, move_in, names, walk, stamp, lock, unlock)
     by_name: "dict[str, Any]" = {operation.__name__: operation for operation in operations}
     speaking, heard = threading.Lock(), [time.monotonic()]
 

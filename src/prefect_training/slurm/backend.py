@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Sequence
+from functools import partial
 
 from prefect_training.errors import InvalidInput
 from prefect_training.jobs.backend import Submission
@@ -46,6 +47,7 @@ class SlurmBackend(ShellBackend):
         super().__init__(files, python, setup)
         self.poll_interval = 0.5 if connection else 0.1
         self._settings = settings
+        self._connection = connection
         self._python_in_image = python or "python3"
         self._controller = controller_behind(connection)
         self._submitter = Submitter(files, self._controller.client)
@@ -95,6 +97,25 @@ class SlurmBackend(ShellBackend):
             self._submitter.cancel(alive)
             self._controller.expect_news()
 
+    def script(self, submission: Submission) -> str:
+        return self._script(submission, self._request(submission.work.program, submission.attempt.retried))
+
+    def exec_lines(self, program: Program, command: Sequence[str]) -> list[str]:
+        container = self._container(program, self._request(program))
+        return [*([_FIND_APPTAINER] if container else []), f"exec {self._line_for(container, command)}"]
+
+    def run_outside_jobs(self, script: str) -> tuple[int, str]:
+        if not self._connection:
+            return super().run_outside_jobs(script)
+        status, stdout, stderr = self._connection.call("run_script", script)
+        return status, stderr + stdout
+
+    def _line_for(self, container: str, command: Sequence[str]) -> str:
+        if not container:
+            return f"-- {shlex.join(command)}"
+        words = [self._python_in_image if word == self.python else word for word in command]
+        return f"{container} {shlex.join(words)}"
+
     def _request(self, program: Program, retried: Sequence[JobState] = ()) -> Request:
         folder = str(program.on_worker(".")) if self.files.shared else self.files.root
         return request_for(program, program.resources_after(retried), self._settings, folder)
@@ -102,13 +123,7 @@ class SlurmBackend(ShellBackend):
     def _script(self, submission: Submission, request: Request) -> str:
         launch, program = self.launch(submission), submission.work.program
         container = self._container(program, request)
-
-        def line_for(command: Sequence[str]) -> str:
-            if not container:
-                return f"-- {shlex.join(command)}"
-            words = [self._python_in_image if word == self.python else word for word in command]
-            return f"{container} {shlex.join(words)}"
-
+        line_for = partial(self._line_for, container)
         # The warning must not kill a job that is still setting up.
         lines = ["trap '' USR1"] if request.continues else []
         if threads := _threads(program, request):

@@ -38,9 +38,9 @@ _HOPELESS = re.compile(
 )
 _LOGIN_SECONDS = 120
 _PATIENCE_SECONDS = 30
-# Longer than any Slurm command is given. Listing a data set takes as long as it takes.
+# Longer than any Slurm command is given. Listing data and installing packages take what they take.
 _REPLY_SECONDS = 240
-_LISTINGS = ("walk", "stamp")
+_UNHURRIED = ("walk", "stamp", "run_script")
 
 
 class _Session:
@@ -84,7 +84,7 @@ class _Session:
             raise ConnectionError(self.last_words)
         self._send(json.dumps([number, operation, arguments]).encode() + b"\n")
         try:
-            return list(reply.result(None if operation in _LISTINGS else _REPLY_SECONDS))
+            return list(reply.result(None if operation in _UNHURRIED else _REPLY_SECONDS))
         except TimeoutError:
             self._ssh.kill()
             raise ConnectionError(f"it gave no answer within {_REPLY_SECONDS} s") from None

@@ -1,1 +1,1 @@
-"""The script contract, the source bundle, and metrics from logs."""
+"""What a training runs, in which environment, and what it reports. Some modules also run inside jobs."""

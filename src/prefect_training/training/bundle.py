@@ -16,10 +16,8 @@ from prefect_training.errors import InvalidInput
 from prefect_training.jobs.identity import digest
 from prefect_training.jobs.units import megabytes
 from prefect_training.jobs.work import Program
+from prefect_training.training.metric_files import SNAPSHOT_TIME
 from prefect_training.training.source import source_files
-
-# Zip, which pip uses to build a package from a snapshot, cannot hold a date before 1980.
-_FILE_TIME = 946684800
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,10 @@ class Bundle:
 
     def __or__(self, other: "Bundle") -> "Bundle":
         return Bundle({**self.files, **other.files}, self.executable | other.executable)
+
+    def inside(self, folder: str) -> "Bundle":
+        files = {f"{folder}/{name}": content for name, content in self.files.items()}
+        return Bundle(files, frozenset(f"{folder}/{name}" for name in self.executable))
 
     @cached_property
     def digests(self) -> dict[str, str]:
@@ -48,7 +50,7 @@ class Bundle:
         ):
             for name, content in sorted(self.files.items()):
                 member = tarfile.TarInfo(name)
-                member.size, member.mtime = len(content), _FILE_TIME
+                member.size, member.mtime = len(content), SNAPSHOT_TIME
                 member.mode = 0o755 if name in self.executable else 0o644
                 tar.addfile(member, io.BytesIO(content))
         return buffer.getvalue()

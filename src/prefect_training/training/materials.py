@@ -12,6 +12,8 @@ from prefect_training.jobs.job import Job
 from prefect_training.jobs.work import Program
 from prefect_training.training.bundle import Bundle, source_bundle
 from prefect_training.training.description import Training
+from prefect_training.training.launching import launch_of
+from prefect_training.training.requirements import requirements_bundle
 
 # Logs and editors' leavings change beside a script all the time, and mean nothing to it.
 _SCRATCH = re.compile(r"(\.(log|out|err|sw[a-p]|gitignore)|~)$")
@@ -33,6 +35,7 @@ class Materials:
     def __init__(self, files: Files) -> None:
         self._files = files
         self._sources: dict[object, Bundle] = {}
+        self._requirements: dict[object, Bundle | None] = {}
         self._stamps: dict[str, str] = {}
         self._fingerprints: dict[object, Fingerprint] = {}
 
@@ -42,19 +45,30 @@ class Materials:
             self._sources[key] = source_bundle(program)
         return self._sources[key]
 
+    def requirements(self, program: Program) -> Bundle | None:
+        if not isinstance(program, Training):
+            return None
+        key = (program.requirements, program.base_dir, program.source_folder())
+        if key not in self._requirements:
+            self._requirements[key] = requirements_bundle(program)
+        return self._requirements[key]
+
     def fingerprint(self, program: Program) -> Fingerprint:
-        """Also refuses a missing script, source folder or input."""
+        """Also refuses a missing script, source folder or input, and a command that cannot be filled in."""
         bundle = self.source(program)
-        if isinstance(program, Training) and (file := program.entry()[1]) not in bundle.files:
+        launch_of(program)
+        if isinstance(program, Training) and (file := program.entry()[1]) and file not in bundle.files:
             raise InvalidInput(
-                f"script: {file} is left out of the snapshot of {program.source_folder()}. "
-                "Remove the .gitignore or exclude pattern that matches it."
+                f"{'command' if program.command else 'script'}: {file} is left out of the snapshot of "
+                f"{program.source_folder()}. Remove the .gitignore or exclude pattern that matches it."
             )
         others = {
             f"the data {name!r}": self._stamp(name, at) for name, at in program.input_locations().items()
         }
         if isinstance(program, Job) and program.script:
             others["the batch script"] = digest(program.script_text())
+        if requirements := self.requirements(program):
+            others["the requirements"] = requirements.id
         if program.base_dir and program.source_folder() is None:
             others["the working folder"] = str(program.on_worker("."))
         key = (bundle.id, driver := _driver_among_the_source(program), *others.items())

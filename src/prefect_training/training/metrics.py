@@ -1,10 +1,25 @@
-"""Numbers that a script prints."""
+"""The values of metrics, from a job's log. Runs inside jobs, on Python 3.9's standard library."""
 
+from __future__ import annotations
+
+import math
 import re
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from decimal import Decimal
 
-NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*(?:[eE][-+]?[0-9]+)?|\.[0-9]+(?:[eE][-+]?[0-9]+)?|[Nn]a[Nn]|[Ii]nf)"
+from prefect_training.training.numbers import NUMBER as NUMBER
+from prefect_training.training.numbers import VALUE, number_in
+
+# Starts the lines in which a job repeats a metric that it has read itself.
+MARK = "prefect-training:"
+_RELAYED = re.compile(rf"{MARK} (metric|earlier) (.+)=(\S+) (?:last|min|max)=\S+")
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\0\b]")
+_BAR = re.compile(r"\d%\||\d/\d+ +[\[\u2501]")
+_COUNTER = re.compile(r"(?<![\d.])(\d{1,15})/(\d{1,15})(?![\d.])")
+_NAMED_NUMBER = re.compile(rf"""(?<![\w/.@-])([A-Za-z_][\w/.@-]{{0,60}})["']?\s*[=:]\s*{VALUE}""")
+_REST_OF_NUMBER = re.compile(r"[eE][-+]?\d+|\.?\u2026|")
+_STEADY_DRAWS = 3
+_LISTED_NAMES = 20
 
 
 def check_pattern(pattern: str) -> str:
@@ -18,21 +33,139 @@ def check_pattern(pattern: str) -> str:
 
 
 def default_pattern(name: str) -> str:
-    """Matches `name=0.5`, `name: 0.5` and `"name": 0.5`, but not `val_name=0.5`."""
-    return rf"""(?:^|[^\w/.-]){re.escape(name)}["']?\s*[=:]\s*({NUMBER})"""
+    """Matches `name=0.5`, `name: 0.5`, `"name": "0.5"` and `| name | 0.5`, but not `val_name=0.5`."""
+    name, wall = re.escape(name), r"[|\u2502]"
+    return rf"""(?:(?:^|[^\w/.@-]){name}["']?\s*[=:]|{wall} +{name} +{wall})\s*{VALUE}"""
+
+
+def taken(values: Sequence[float], take: str) -> float:
+    """The value that counts. A run that diverges keeps its earlier minimum or maximum."""
+    finite = [value for value in values if math.isfinite(value)] if take != "last" else []
+    return (min if take == "min" else max)(finite) if finite else values[-1]
+
+
+def names_seen(lines: Iterable[str]) -> str:
+    """What a log does hold, in words for someone who has looked for a metric in vain."""
+    names: dict[str, None] = {}
+    notes = []
+    for line in lines:
+        if line.startswith(f"{MARK} missing "):
+            notes.append(line.partition(" missing ")[2])
+        elif not line.startswith(MARK):
+            for match in _NAMED_NUMBER.finditer(line):
+                names.pop(match[1], None)
+                names[match[1]] = None
+    latest = ", ".join(list(names)[-_LISTED_NAMES:])
+    in_log = f"The log has numbers named {latest}." if names else "The log has no named numbers."
+    return " ".join(dict.fromkeys([*notes, in_log]))
+
+
+class _Steps:
+    """One metric's values. A progress bar shows each many times, and a running loss that is no step at all.
+
+    So a drawn value is a step once the bar has held it steady or has ended on it, and only once.
+    """
+
+    def __init__(self) -> None:
+        self.values: list[float] = []
+        self._drawn = ""  # What the bar shows now.
+        self._draws = self._position = 0
+        self._is_step = self._flickers = self._last_was_drawn = False
+
+    def printed(self, number: str) -> None:
+        if self._drawn and _rounds_to(float(number), self._drawn):
+            if self._is_step and self._last_was_drawn:
+                self.values.pop()
+            self._is_step = True
+        self._drawn = self._drawn if self._is_step else ""
+        self.values.append(float(number))
+        self._last_was_drawn = False
+
+    def drawn(self, number: str, counter: tuple[int, int] | None, is_final: bool) -> None:
+        position, total = counter or (0, 0)
+        if position < self._position:
+            self.settle()
+            self._flickers = False
+        self._position = position
+        if number != self._drawn:
+            self._flickers |= bool(self._drawn) and not self._is_step
+            self._drawn, self._draws = number, 0
+            echoes_a_line = self.values and not self._last_was_drawn and _rounds_to(self.values[-1], number)
+            self._is_step = bool(echoes_a_line)
+        self._draws += 1
+        if is_final or position >= total or (self._draws >= _STEADY_DRAWS and not self._flickers):
+            self.settle()
+
+    def settle(self) -> None:
+        if self._drawn and not self._is_step:
+            self.values.append(float(self._drawn))
+            self._is_step = self._last_was_drawn = True
+
+
+def _rounds_to(value: float, shown: str) -> bool:
+    last_digit = Decimal(shown).as_tuple().exponent
+    if not isinstance(last_digit, int) or abs(last_digit) > 300:
+        return repr(value) == repr(float(shown))
+    # Bars drop trailing zeros, so 0.5 stands for 0.500.
+    return abs(value - float(shown)) <= 0.501 * min(10.0**last_digit, max(abs(value), 0.1) / 10)
 
 
 class Metrics:
-    """Collects every value of each metric, in the order printed. The last one counts."""
+    """Collects every value of each metric, in order. A metric with no pattern comes from a file."""
 
-    def __init__(self, patterns: Mapping[str, str]) -> None:
-        self._patterns = {name: re.compile(pattern) for name, pattern in patterns.items()}
-        self.history: dict[str, list[float]] = {name: [] for name in patterns}
+    def __init__(self, patterns: Mapping[str, str | None]) -> None:
+        self._patterns = {name: re.compile(pattern) for name, pattern in patterns.items() if pattern}
+        self._steps = {name: _Steps() for name in patterns}
+        self.history = {name: steps.values for name, steps in self._steps.items()}
+        self._fresh = set(patterns)
+        self._is_redrawing = False
 
     def read(self, lines: Iterable[str]) -> None:
         for line in lines:
-            for name, pattern in self._patterns.items():
-                for match in pattern.finditer(line):
-                    # A loose pattern such as (\S+) also takes the punctuation that follows.
-                    with suppress(ValueError):
-                        self.history[name].append(float((match[1] or "").rstrip(",;.)]}%")))
+            self.feed(f"{line}\n")
+
+    def feed(self, text: str) -> None:
+        """A piece of the log that does not end in the middle of a line or of a bar."""
+        for line, end in re.findall(r"([^\r\n]*)(\r*\n|\r|\Z)", _COLOUR_CODE.sub("", text))[:-1]:
+            if line.startswith(MARK):
+                self._relayed(line)
+            else:
+                self._printed(line, goes_on=end == "\r")
+            # tqdm wipes its bar with spaces before it writes a line of text.
+            self._is_redrawing = end == "\r" and not line.isspace()
+
+    def end(self) -> None:
+        """The log is complete, so what a bar showed last stands."""
+        for steps in self._steps.values():
+            steps.settle()
+
+    def _printed(self, line: str, goes_on: bool) -> None:
+        for name, pattern in self._patterns.items():
+            for number in _numbers(pattern, line):
+                if goes_on or self._is_redrawing or _BAR.search(line):
+                    # The last counter before the value: in `Epoch 2/9 ... 30/80` it counts the batches.
+                    counters = _COUNTER.findall(line)
+                    counter = (int(counters[-1][0]), int(counters[-1][1])) if counters else None
+                    is_final = not goes_on and (self._is_redrawing or not counter)
+                    self._steps[name].drawn(number, counter, is_final)
+                else:
+                    self._steps[name].printed(number)
+
+    def _relayed(self, line: str) -> None:
+        match = _RELAYED.fullmatch(line)
+        if not match or match[2] in self._patterns or match[2] not in self.history:
+            return
+        kind, name, value = match.groups()
+        # What a continued job finds in its files was told by the job before it, unless that log is not read.
+        if kind == "metric":
+            self._fresh.discard(name)
+        if (kind == "metric" or name in self._fresh) and (number := number_in(value)):
+            self.history[name].append(float(number))
+
+
+def _numbers(pattern: re.Pattern[str], line: str) -> Iterator[str]:
+    for match in pattern.finditer(line):
+        # A pattern such as ([\d.]+) stops short of an exponent.
+        rest = _REST_OF_NUMBER.match(line, max(match.end(1), 0))
+        if match[1] and rest and (number := number_in(match[1] + rest[0])):
+            yield number

@@ -30,6 +30,8 @@ class Model(Record):
     metrics: dict[str, float]
     # The objective's value, for the best model of a search.
     value: float | None = None
+    # A bash script that runs the training again, from the same snapshot and data.
+    command: str = ""
     # Each file's size, by its path in the folder.
     files: dict[str, int] = Field(default_factory=dict)
 
@@ -47,7 +49,7 @@ def download(wanted: Model, fetch: Callable[[str, Path], None]) -> Model:
         if not paths:
             raise NoModel(
                 f"Job {wanted.job_id} left no model in {wanted.location}. "
-                "Have the script save it in $SM_MODEL_DIR."
+                "Have the script save it under {model_dir}, which is $SM_MODEL_DIR."
             )
         sizes = {path.relative_to(draft).as_posix(): path.stat().st_size for path in paths}
         model = wanted.model_copy(update={"path": destination, "files": sizes})
@@ -57,6 +59,15 @@ def download(wanted: Model, fetch: Callable[[str, Path], None]) -> Model:
         else:
             draft.rename(destination)
         return model
+
+
+def save_repeat(model: Model | None, folder: Path) -> Path | None:
+    if not (model and model.command):
+        return None
+    with replacing(folder / "repeat.sh") as draft:
+        draft.write_text(model.command, encoding="utf-8")
+        draft.chmod(0o755)
+    return folder / "repeat.sh"
 
 
 @contextmanager

@@ -2,14 +2,14 @@
 
 from typing import Self
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from prefect_training.jobs.backend import Backend
-from prefect_training.jobs.logs import LogReader
 from prefect_training.jobs.states import JobResult
 from prefect_training.jobs.tracked import Tracked
 from prefect_training.training.description import Training
-from prefect_training.training.metrics import Metrics
+from prefect_training.training.metric_reader import MetricReader
+from prefect_training.training.metrics import taken
 
 
 class TrainingResult(JobResult):
@@ -19,22 +19,24 @@ class TrainingResult(JobResult):
     hyperparameters: dict[str, JsonValue]
     # Every value that each metric took, in the order printed.
     history: dict[str, list[float]]
+    # For the metrics whose last value is not the one that counts: "min" or "max".
+    take: dict[str, str] = Field(default_factory=dict)
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The last value of each metric that was printed."""
-        return {name: values[-1] for name, values in self.history.items() if values}
+        """The value that counts, of each metric that was reported."""
+        return {name: taken(seen, self.take.get(name, "last")) for name, seen in self.history.items() if seen}
 
     @classmethod
     def of(cls, job: Tracked, backend: Backend) -> Self:
         assert job.result
         assert isinstance(job.work, Training)
-        metrics = Metrics(job.work.metrics)
-        for attempt in (*job.attempt.continued, job.attempt):
-            metrics.read(LogReader(backend, attempt).new_lines(ended=True))
+        metrics = MetricReader(job.work, backend, job.attempt)
+        metrics.read(job.result.state)
         return cls(
             **dict(job.result),
             model=backend.model_location(job.attempt),
             hyperparameters=job.work.hyperparameters,
             history=metrics.history,
+            take={name: at.take for name, at in job.work.metric_sources.items() if at.take != "last"},
         )

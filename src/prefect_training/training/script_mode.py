@@ -1,15 +1,17 @@
-"""Hyperparameters and folders, handed to a script exactly as SageMaker's training toolkit hands them."""
+"""Hyperparameters and folders, handed to a script as SageMaker's training toolkit hands them.
+
+Runs inside jobs, on Python 3.9's standard library.
+"""
+
+from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from typing import Any
 
-from pydantic import JsonValue
+from prefect_training.training.arguments import STYLES
 
-
-def _argument(value: JsonValue) -> str:
-    if isinstance(value, dict):
-        return ",".join(f"{key}={item}" for key, item in sorted(value.items()))
-    return "" if value is None else str(value)
+arguments = STYLES["sagemaker"].arguments
 
 
 def _variable(value: object) -> str:
@@ -18,16 +20,8 @@ def _variable(value: object) -> str:
     return json.dumps(value, sort_keys=True, separators=(",", ":"))
 
 
-def arguments(hyperparameters: Mapping[str, JsonValue]) -> list[str]:
-    return [
-        word
-        for name, value in sorted(hyperparameters.items())
-        for word in (f"--{name}" if len(name) > 1 else f"-{name}", _argument(value))
-    ]
-
-
 def environment(
-    hyperparameters: Mapping[str, JsonValue], channels: Mapping[str, str], model_dir: str, output_dir: str
+    hyperparameters: Mapping[str, Any], channels: Mapping[str, str], model_dir: str, output_dir: str
 ) -> dict[str, str]:
     values = {
         "hps": dict(hyperparameters),

@@ -2,19 +2,28 @@
 
 import re
 import shlex
+import subprocess
 import sys
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from uv import find_uv_bin
+
+from prefect_training.errors import InvalidInput
 from prefect_training.jobs.backend import Backend, Submission
 from prefect_training.jobs.files import PosixFiles
 from prefect_training.jobs.fingerprint import Fingerprint
+from prefect_training.jobs.identity import digest
 from prefect_training.jobs.job import Job
 from prefect_training.jobs.records import Attempt
-from prefect_training.jobs.work import Work
-from prefect_training.training import script_mode
+from prefect_training.jobs.run import Run
+from prefect_training.jobs.secrets import is_secret, redact
+from prefect_training.jobs.work import Program, Work
+from prefect_training.training import environment
 from prefect_training.training.bundle import Bundle, package_bundle
-from prefect_training.training.description import Training
+from prefect_training.training.launch import Places, Process
+from prefect_training.training.launching import launch_of
 from prefect_training.training.materials import Materials
 
 _LOG_PIECE_BYTES = 1 << 20
@@ -22,13 +31,16 @@ _LOG_TAIL_BYTES = 1 << 14
 
 
 @dataclass(frozen=True)
-class Launch:
+class JobScript:
     """A job's script in two parts, so that a back end can put its own launcher between them."""
 
     # Shell lines that run once: set-up, folders, the snapshot, variables. Any that fails ends the job.
     preamble: list[str]
     # For a `Training`, this is to be started once on each node.
     command: list[str]
+
+
+Launch = JobScript  # Its released name.
 
 
 class ShellBackend(Backend):
@@ -41,58 +53,109 @@ class ShellBackend(Backend):
         self.python = python or (sys.executable if files.shared and not setup else "python3")
         self.materials = Materials(files)
         self._staged: set[str] = set()
+        # Where each set of requirements is installed, by its id.
+        self._environments: dict[str, str] = {}
 
     def check(self, work: Work) -> Fingerprint:
         return self.materials.fingerprint(work.program)
 
+    @abstractmethod
+    def script(self, submission: Submission) -> str:
+        """What the job runs once it has its machines."""
+
+    def exec_lines(self, program: Program, command: Sequence[str]) -> list[str]:
+        """The end of a script that runs a command as this program's jobs would, but outside any job."""
+        return [f"exec -- {shlex.join(command)}"]
+
+    def run_outside_jobs(self, script: str) -> tuple[int, str]:
+        """The exit status and output of the bash script at this location, run where jobs are submitted."""
+        done = subprocess.run(["bash", script], input="", capture_output=True, errors="replace")
+        return done.returncode, done.stderr + done.stdout
+
+    def prepare(self, work: Work, run: Run) -> None:
+        """Compute nodes often have no internet, so requirements are installed from outside the job."""
+        program = work.program
+        if not (wanted := self.materials.requirements(program)) or wanted.id in self._environments:
+            return
+        self._stage_package()
+        self._stage_bundle(wanted)
+        folder = self._environments_of(wanted)
+        uv = [find_uv_bin()] if self.files.shared else []
+        lines = [
+            "set -e",
+            *self.setup,
+            *(f"export {name}={shlex.quote(value)}" for name, value in program.env.items()),
+            self._find_package,
+            *self.exec_lines(
+                program, [self.python, "-m", environment.__name__, self._archive_of(wanted), folder, *uv]
+            ),
+        ]
+        script = "".join(f"{line}\n" for line in lines)
+        location = f"{folder}/{digest(script)[:12]}.sh"
+        self.files.publish({location: script.encode()}, private=True)
+        status, output = run.wait_for(
+            lambda: self.run_outside_jobs(location),
+            f"Installing the requirements in {folder}, once for all jobs.",
+        )
+        if status or environment.READY not in output:
+            words = redact(output.replace("InvalidInput: ", ""), program.env).strip()[-5000:]
+            raise InvalidInput(f"requirements: {words}\nMend that and run again. No job was started.")
+        self._environments[wanted.id] = output.rpartition(environment.READY)[2].partition("\n")[0]
+
     def stage(self, submissions: Iterable[Submission]) -> None:
         """Put on the compute all that the scripts from `launch` refer to."""
         self._stage_package()
-        scripts = {}
+        files = {}
         for submission in submissions:
-            program = submission.work.program
-            bundle = self.materials.source(program)
-            if program.source_folder() and bundle.id not in self._staged:
-                self.files.publish({self._archive_of(bundle): bundle.archive})
-                self._staged.add(bundle.id)
+            attempt, program = submission.attempt, submission.work.program
+            if program.source_folder():
+                self._stage_bundle(self.materials.source(program))
             for location in set(program.input_locations().values()) - self._staged:
                 self.files.stage(location)
                 self._staged.add(location)
-            if isinstance(program, Job) and program.script:
-                scripts[submission.attempt.path("batch")] = program.script_text().encode()
-        if scripts:
-            self.files.publish(scripts, private=True)
+            if not isinstance(program, Job):
+                files[attempt.path("repeat.sh")] = self._repeating(submission).encode(
+                    errors="surrogateescape"
+                )
+            elif program.script:
+                files[attempt.path("batch")] = program.script_text().encode()
+        if files:
+            self.files.publish(files, private=True)
 
-    def launch(self, submission: Submission) -> Launch:
+    def launch(self, submission: Submission) -> JobScript:
         attempt, program = submission.attempt, submission.work.program
-        inputs = {name: self.files.staged_at(at) for name, at in program.input_locations().items()}
-        output = self.output_location(attempt)
-        folders = [output, attempt.checkpoints]
-        env = {"PREFECT_TRAINING_OUTPUT_DIR": output, "PREFECT_TRAINING_CHECKPOINT_DIR": attempt.checkpoints}
-        if isinstance(program, Training):
-            folders.append(model := self.model_location(attempt))
-            env |= script_mode.environment(program.hyperparameters, inputs, model, output)
-            command = self._training_command(program)
-        else:
-            assert isinstance(program, Job)
-            env |= {f"PREFECT_TRAINING_INPUT_{name.upper()}": at for name, at in inputs.items()}
-            command = self._job_command(attempt, program)
+        process = self._process(submission)
+        folders = [self.output_location(attempt), attempt.checkpoints]
+        folders += [self.model_location(attempt)] * bool(process.launcher)
+        command = (
+            [self.python, *process.launcher, *process.argv]
+            if process.launcher
+            else self.with_python(process.argv)
+        )
         # A shell cannot export a name such as SM_HP_BATCH-SIZE, but `env` can pass it on.
-        unusual = [
-            f"{name}={env.pop(name)}" for name in list(env) if not re.fullmatch(r"\w+", name, re.ASCII)
-        ]
-        env |= program.env
+        usual = {name: value for name, value in process.env.items() if re.fullmatch(r"\w+", name, re.ASCII)}
+        unusual = [f"{name}={value}" for name, value in process.env.items() if name not in usual]
         preamble = [
             "set -e",
             *self.setup,
             shlex.join(["mkdir", "-p", *folders]),
             *self._enter_folder(submission),
+            *(f"printf %s {shlex.quote(text)} >{shlex.quote(at)}" for at, text in process.files.items()),
             'export PYTHONUNBUFFERED="${PYTHONUNBUFFERED-1}"',
-            *(f"export {name}={shlex.quote(value)}" for name, value in env.items()),
-            f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{shlex.quote(self.package_folder)}',
+            *(f"export {name}={shlex.quote(value)}" for name, value in usual.items()),
+            *self._enter_environment(program),
+            self._find_package,
             "set +e",
         ]
-        return Launch(preamble, ["env", *unusual, *command] if unusual else command)
+        return JobScript(preamble, ["env", *unusual, *command] if unusual else command)
+
+    def arguments(self, submission: Submission) -> list[str]:
+        process = self._process(submission)
+        return process.argv if process.launcher else []
+
+    def repeat_script(self, job_id: str, model_location: str) -> str:
+        (script,) = self.files.read([f"{model_location.removesuffix('model')}repeat.sh"])
+        return (script or b"").decode(errors="replace")
 
     def read_log(self, attempt: Attempt, cursor: str | None) -> tuple[bytes, str | None]:
         offset = int(cursor or 0)
@@ -111,18 +174,35 @@ class ShellBackend(Backend):
     def model_location(self, attempt: Attempt) -> str:
         return attempt.path("model")
 
-    def _training_command(self, training: Training) -> list[str]:
-        return [
-            *(self.python, "-m", "prefect_training.world.launch"),
-            *("--processes", str(training.resources.ranks_per_node), "--script-mode"),
-            training.entry()[0],
-            *script_mode.arguments(training.hyperparameters),
-        ]
+    def _process(self, submission: Submission) -> Process:
+        attempt, program = submission.attempt, submission.work.program
+        places = Places(
+            model_dir=self.model_location(attempt),
+            output_dir=self.output_location(attempt),
+            checkpoint_dir=attempt.checkpoints,
+            params_file=attempt.path("params.json"),
+            data={name: self.files.staged_at(at) for name, at in program.input_locations().items()},
+        )
+        return launch_of(program, attempt.path("batch")).at(places)
 
-    def _job_command(self, attempt: Attempt, job: Job) -> list[str]:
-        if job.script:
-            return ([] if job.script_text().startswith("#!") else ["bash"]) + [attempt.path("batch")]
-        return self.with_python(job.command)
+    def _repeating(self, submission: Submission) -> str:
+        """The job's own script, with folders of its own and with the secrets left to the caller."""
+        program, folder = submission.work.program, submission.attempt.path("repeat")
+        secrets = list(filter(is_secret, program.env))
+        open_env = {name: value for name, value in program.env.items() if name not in secrets}
+        again = Submission(
+            submission.attempt.model_copy(update={"folder": folder}),
+            program.model_copy(update={"env": open_env}),
+        )
+        lines = [
+            "#!/usr/bin/env bash",
+            "# Runs the training again, from the same snapshot and data. On Slurm, run it in an allocation.",
+            *(f': "${{{name}?is a secret that is not kept here. Export it first.}}"' for name in secrets),
+            shlex.join(["rm", "-rf", folder]),
+            shlex.join(["echo", f"The model goes to {self.model_location(again.attempt)}"]),
+            self.script(again).removeprefix("#!/usr/bin/env bash\n"),
+        ]
+        return redact("\n".join(lines), program.env)
 
     def with_python(self, command: Sequence[str]) -> list[str]:
         """A command that starts with the word `python` means the block's Python."""
@@ -139,6 +219,25 @@ class ShellBackend(Backend):
             shlex.join(["cd", folder]),
             f"tar -xzf - <{shlex.quote(self._archive_of(self.materials.source(program)))}",
         ]
+
+    def _enter_environment(self, program: Program) -> list[str]:
+        if not (wanted := self.materials.requirements(program)):
+            return []
+        planned = f"{self._environments_of(wanted)}/BUILT-FIRST"
+        folder = shlex.quote(self._environments.get(wanted.id, planned))
+        return [f'export PYTHONPATH={folder}"${{PYTHONPATH:+:$PYTHONPATH}}" PATH={folder}/bin:"$PATH"']
+
+    def _environments_of(self, requirements: Bundle) -> str:
+        return f"{self.files.root}/environments/{requirements.id[:16]}"
+
+    @property
+    def _find_package(self) -> str:
+        return f'export PYTHONPATH="${{PYTHONPATH:+$PYTHONPATH:}}"{shlex.quote(self.package_folder)}'
+
+    def _stage_bundle(self, bundle: Bundle) -> None:
+        if bundle.id not in self._staged:
+            self.files.publish({self._archive_of(bundle): bundle.archive})
+            self._staged.add(bundle.id)
 
     def _archive_of(self, bundle: Bundle) -> str:
         return f"{self.files.root}/sources/{bundle.id}.tar.gz"

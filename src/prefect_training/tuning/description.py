@@ -9,7 +9,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from prefect_training.jobs.description import Text
 from prefect_training.jobs.units import Duration
 from prefect_training.jobs.work import Work
-from prefect_training.training.description import Located, ParameterName, Training
+from prefect_training.training.description import Located, ParameterName, Training, TrialFacts
+from prefect_training.training.metric import Metric
 from prefect_training.training.metrics import default_pattern
 from prefect_training.tuning.space import Float, Range
 
@@ -85,6 +86,7 @@ class Tuning(Work):
                 f"objective {self.objective!r} is not among training.metrics "
                 f"({', '.join(self.training.metrics)}); name one of those, or add its pattern"
             )
+        self.training.check_names("space", self.space)
         if both := sorted(self.space.keys() & self.training.hyperparameters.keys()):
             raise ValueError(f"{both[0]} is in both space and training.hyperparameters; remove it from one")
         floats = [name for name, values in self.space.items() if isinstance(values, Float)]
@@ -100,7 +102,15 @@ class Tuning(Work):
 
     @property
     def program(self) -> Training:
-        return self.training
+        return self.trial(0)
+
+    def trial(self, number: int) -> Training:
+        """What this trial runs, but for the values that the search chooses."""
+        objective = Metric() if self.training.command else default_pattern(self.objective)
+        measured = self.training.model_copy(
+            update={"metrics": self.training.metrics or {self.objective: objective}}
+        )
+        return measured.as_trial(TrialFacts(number, self.seed or 0, tuple(self.space)))
 
     @property
     def title(self) -> str:
@@ -113,7 +123,7 @@ class Tuning(Work):
 
     @property
     def metric_patterns(self) -> dict[str, str]:
-        return self.training.metrics or {self.objective: default_pattern(self.objective)}
+        return self.program.metric_patterns
 
     @property
     def trial_budget(self) -> int:

@@ -8,10 +8,16 @@ import pandas as pd
 from prefect_training.reporting.files import replacing
 from prefect_training.reporting.report import Report, Section
 from prefect_training.reporting.tables import write_csv
-from prefect_training.training.model import Model
+from prefect_training.training.model import Model, save_repeat
 from prefect_training.tuning.plots import plot_history, plot_parameters
 from prefect_training.tuning.result import Trial, TuningResult
-from prefect_training.tuning.wording import count_trials, describe_best, describe_range
+from prefect_training.tuning.wording import (
+    count_trials,
+    describe_best,
+    describe_range,
+    failed_alike,
+    name_trials,
+)
 
 _LEADERS = 20
 _QUOTED_FAILURES = 5
@@ -40,7 +46,7 @@ def trials_table(result: TuningResult) -> pd.DataFrame:
             "seconds": trial.seconds and round(trial.seconds, 1),
             "job_id": trial.job_id,
             "log": trial.log,
-            "error": trial.error.partition("\n")[0],
+            "error": trial.fault,
         }
         for trial in result.trials
     ]
@@ -70,6 +76,7 @@ def write_report(result: TuningResult, model: Model | None, output: Path, note: 
         f"Trials: {count_trials(result)}. Strategy: {result.strategy}. Search: {result.id}.",
         *(f"{name}: {amount:,.2f}" for name, amount in result.usage.items()),
         f"Model: {model.path}" if model else "No model was downloaded.",
+        *([f"To repeat the best trial: bash {script}"] if (script := save_repeat(model, output)) else []),
     ]
     sections = [Section("Summary", "\n\n".join([note, *summary]))]
     if result.ranked:
@@ -81,8 +88,8 @@ def write_report(result: TuningResult, model: Model | None, output: Path, note: 
         sections.append(
             Section("Parameters", ranges, images=[plot_parameters(result, output / "parameters.png")])
         )
-    failed = [trial for trial in result.trials if trial.error]
-    sections += [Section(f"Why trial {t.number} failed", code=t.error) for t in failed[:_QUOTED_FAILURES]]
+    for group in failed_alike(result.trials)[:_QUOTED_FAILURES]:
+        sections.append(Section(f"Why {name_trials(group)} failed", group[0].cause, code=group[0].error))
     report = Report(f"Hyperparameter search: {result.name}", sections)
     report.write_html(output / "report.html")
     return report

@@ -19,9 +19,9 @@ class Trial(BaseModel):
     number: int
     state: Literal["completed", "failed", "pruned", "stopped", "running"]
     params: dict[str, JsonValue]
-    # The objective as last printed. Always finite.
+    # The objective: its last value, or the one that its metric's `take` names. Always finite.
     value: float | None = None
-    # The last finite value of each metric.
+    # The same for each metric that has a finite one.
     metrics: dict[str, float] = Field(default_factory=dict)
     job_id: str = ""
     started: datetime | None = None
@@ -29,8 +29,15 @@ class Trial(BaseModel):
     # Locations on the compute.
     log: str = ""
     model: str = ""
-    # Why it failed.
+    # Why it failed: how the job ended, the next step and the last lines of its log.
     error: str = ""
+    # The script's own last error, in one line.
+    cause: str = ""
+
+    @property
+    def fault(self) -> str:
+        """Why it failed, in one line."""
+        return f"{self.error.partition(chr(10))[0]} {self.cause}".strip()
 
 
 class TuningResult(Record):

@@ -9,24 +9,26 @@ from typing import Literal
 
 from pydantic import JsonValue
 
+from prefect_training.jobs.causes import last_error
 from prefect_training.jobs.identity import identify, identify_part, label
-from prefect_training.jobs.logs import LogReader, quote_log
+from prefect_training.jobs.logs import quote_log
 from prefect_training.jobs.records import Attempt
 from prefect_training.jobs.run import Run
+from prefect_training.jobs.secrets import redact
 from prefect_training.jobs.states import JobState
 from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.jobs.tracked import Tracked
 from prefect_training.training.description import Training
-from prefect_training.training.metrics import Metrics
+from prefect_training.training.metric_reader import MetricReader
 from prefect_training.training.shell_backend import ShellBackend
 from prefect_training.tuning.description import Tuning
 from prefect_training.tuning.ledger import Ledger, Told
 from prefect_training.tuning.result import Trial, TuningFailed, TuningResult
 from prefect_training.tuning.search import Search
+from prefect_training.tuning.wording import quote_failures
 
 # So many trials that fail before any works point to a fault in the script, not to unlucky parameters.
 _FAILURES_TO_GIVE_UP = 5
-_QUOTED_FAILURES = 3
 
 
 @dataclass
@@ -34,8 +36,7 @@ class _Running:
     number: int
     params: dict[str, JsonValue]
     job: Tracked
-    log: LogReader
-    metrics: Metrics
+    metrics: MetricReader
 
 
 class Study:
@@ -160,25 +161,24 @@ class Study:
         return True
 
     def _training(self, number: int, params: dict[str, JsonValue]) -> Training:
-        training = self._tuning.training.with_hyperparameters(params)
+        training = self._tuning.trial(number).with_hyperparameters(params)
         # Names are cut to fit a scheduler, and the number must survive that.
         return training.model_copy(update={"name": f"{self._tuning.name[:28]}-trial-{number}"})
 
     def _follow(self, number: int, job: Tracked) -> _Running:
-        # A new attempt goes on from the checkpoint, so what the earlier ones printed still stands.
-        metrics = self._metrics_of(job.attempt.continued)
-        return _Running(number, self._params[number], job, LogReader(self._backend, job.attempt), metrics)
+        metrics = MetricReader(self._tuning.program, self._backend, job.attempt)
+        return _Running(number, self._params[number], job, metrics)
 
     def _look_at(self, trial: _Running) -> None:
         job = trial.job
-        if trial.log.attempt != job.attempt:
+        if trial.metrics.attempt != job.attempt:
             trial = self._running[trial.number] = self._follow(trial.number, job)
         out_of_time = time.monotonic() > self._deadline
         if job.result or out_of_time or self._search.prunes:
-            trial.metrics.read(trial.log.new_lines(ended=bool(job.result)))
+            trial.metrics.read(job.result.state if job.result else JobState.RUNNING)
         history = trial.metrics.history[self._tuning.objective]
         if job.result:
-            error = job.result.error or self._unusable(trial, history)
+            error = job.result.error or self._unusable(trial)
             self._finish(trial, "failed" if error else "completed", error)
         elif out_of_time or self._search.should_prune(trial.number, history):
             self._finish(trial, "stopped" if out_of_time else "pruned", "")
@@ -193,34 +193,31 @@ class Study:
                 self._run.log.info(f"{job.title(self._backend.label)} is pending: {job.status.reason}")
 
     def _has_a_value(self, attempt: Attempt) -> bool:
-        metrics = self._metrics_of([*attempt.continued, attempt])
-        return _ends_in_a_number(metrics.history[self._tuning.objective])
+        metrics = MetricReader(self._tuning.program, self._backend, attempt)
+        metrics.read(JobState.COMPLETED)
+        return math.isfinite(metrics.values.get(self._tuning.objective, math.nan))
 
-    def _metrics_of(self, ended: list[Attempt]) -> Metrics:
-        metrics = Metrics(self._tuning.metric_patterns)
-        for attempt in ended:
-            metrics.read(LogReader(self._backend, attempt).new_lines(ended=True))
-        return metrics
-
-    def _unusable(self, trial: _Running, history: list[float]) -> str:
-        if _ends_in_a_number(history):
+    def _unusable(self, trial: _Running) -> str:
+        objective, training = self._tuning.objective, self._tuning.training
+        value = trial.metrics.values.get(objective)
+        if value is None:
+            own = training.metric_sources.get(objective)
+            sought = f": no line matches {own.pattern}" if own and own.pattern else ""
+            verb = "reported" if own and own.file else "printed"
+            cause = f"{verb} no {objective}{sought}. {redact(trial.metrics.names_seen(), training.env)}"
+        elif math.isfinite(value):
             return ""
-        objective = self._tuning.objective
-        cause = (
-            f"ended with {objective} = {history[-1]}"
-            if history
-            else f"printed no {objective}: no line matches {self._tuning.metric_patterns[objective]}"
-        )
-        log = quote_log(self._backend, trial.job.attempt, self._tuning.training.env)
+        else:
+            cause = f"ended with {objective} = {value}"
+        log = quote_log(self._backend, trial.job.attempt, training.env)
         return f"{trial.job.title(self._backend.label)} {cause}\n{log}"
 
     def _finish(
         self, running: _Running, state: Literal["completed", "failed", "pruned", "stopped"], error: str
     ) -> None:
         job, history = running.job, running.metrics.history
-        metrics = {
-            name: values[-1] for name, values in history.items() if values and math.isfinite(values[-1])
-        }
+        metrics = {name: value for name, value in running.metrics.values.items() if math.isfinite(value)}
+        crashed = job.result and job.result.state is JobState.FAILED
         ran_for = job.result and job.result.seconds
         trial = Trial(
             number=running.number,
@@ -234,6 +231,7 @@ class Study:
             log=self._backend.log_location(job.attempt),
             model=self._backend.model_location(job.attempt),
             error=error,
+            cause=last_error(self._backend.log_tail(job.attempt), job.work.program.env) if crashed else "",
         )
         told = Told(trial=trial, history=history[self._tuning.objective], attempt=job.attempt)
         self._told[trial.number] = told
@@ -259,7 +257,7 @@ class Study:
         )
 
     def _why_nothing_worked(self) -> str:
-        errors = [told.trial.error for _, told in sorted(self._told.items()) if told.trial.error]
+        errors = [told.trial for _, told in sorted(self._told.items()) if told.trial.error]
         if len(errors) < len(self._told) or not errors:
             cause = "No trial completed within max_time. Raise it"
         elif len(errors) < self._tuning.trial_budget:
@@ -270,11 +268,7 @@ class Study:
                 if errors[1:]
                 else "The trial failed. Fix the cause"
             )
-        return "\n\n".join([f"{cause} and run it again.", *errors[:_QUOTED_FAILURES]])
-
-
-def _ends_in_a_number(history: list[float]) -> bool:
-    return bool(history) and math.isfinite(history[-1])
+        return "\n\n".join([f"{cause} and run it again.", *quote_failures(errors)])
 
 
 def _busy_seconds(trials: list[Trial]) -> float:

@@ -1,14 +1,19 @@
 """Searches and trials in a line or two."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from pydantic import JsonValue
 
+from prefect_training.jobs.causes import likeness
 from prefect_training.jobs.units import format_duration
+from prefect_training.training.wording import describe_program
 from prefect_training.tuning.description import Tuning
 from prefect_training.tuning.result import Trial, TuningResult
 from prefect_training.tuning.space import Categorical, Range
+
+_NAMED_TRIALS = 10
+_QUOTED_FAILURES = 3
 
 
 def describe_value(value: JsonValue) -> str:
@@ -25,10 +30,37 @@ def describe_range(values: Range) -> str:
     return f"{values.type} from {values.low:g} to {values.high:g}" + (", log scale" if values.log else "")
 
 
-def describe_trial(trial: Trial, objective: str) -> str:
+def describe_trial(trial: Trial, objective: str, like: Trial | None = None) -> str:
+    """`like` is an earlier trial that has failed in the same way."""
     value = "" if trial.value is None else f" with {objective} {trial.value:.6g}"
-    cause = f": {trial.error.splitlines()[0]}" if trial.error else "."
+    cause = f" as trial {like.number} did." if like else f": {trial.fault}" if trial.error else "."
     return f"Trial {trial.number} ({describe_params(trial.params)}) {trial.state}{value}{cause}"
+
+
+def failed_alike(trials: Iterable[Trial]) -> list[list[Trial]]:
+    """The trials that failed, in groups with one cause."""
+    groups = defaultdict(list)
+    for trial in trials:
+        if trial.error:
+            groups[likeness(trial.cause or trial.fault.replace(trial.job_id, ""))].append(trial)
+    return list(groups.values())
+
+
+def name_trials(trials: Sequence[Trial]) -> str:
+    *others, last = [str(trial.number) for trial in trials[:_NAMED_TRIALS]]
+    if trials[_NAMED_TRIALS:]:
+        others, last = [*others, last], f"{len(trials) - _NAMED_TRIALS} more"
+    return f"trials {', '.join(others)} and {last}" if others else f"trial {last}"
+
+
+def quote_failures(trials: Iterable[Trial], error: Callable[[Trial], str] = lambda t: t.error) -> list[str]:
+    """Each cause once."""
+    quotes = []
+    for group in failed_alike(trials)[:_QUOTED_FAILURES]:
+        cause = f": {group[0].cause}" if group[0].cause else "."
+        heading = f"{name_trials(group).capitalize()} failed{' alike' if group[1:] else ''}{cause}\n"
+        quotes.append(heading * bool(group[1:] or group[0].cause) + error(group[0]))
+    return quotes
 
 
 def describe_best(result: TuningResult) -> str:
@@ -44,9 +76,10 @@ def count_trials(result: TuningResult) -> str:
 
 def describe_choices(tuning: Tuning) -> dict[str, str]:
     training = tuning.training
+    choices = {name: at.values for name, at in tuning.space.items() if isinstance(at, Categorical)}
     time_budget = f", for at most {format_duration(tuning.max_time)}" if tuning.max_time else ""
     return {
-        "Script": f"{training.script} in {training.source_folder()}",
+        **describe_program(training, choices),
         "Objective": f"{tuning.direction} {tuning.objective}",
         "Strategy": tuning.strategy + ("" if tuning.seed is None else f", seed {tuning.seed}"),
         "Budget": f"{tuning.trial_budget} trials, {tuning.max_parallel} at a time{time_budget}",

@@ -1,0 +1,153 @@
+"""The values of a metric, from the CSV, JSON or JSON Lines files that a script keeps.
+
+Runs inside jobs, on Python 3.9's standard library.
+"""
+
+from __future__ import annotations
+
+import csv
+import glob
+import io
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from prefect_training.training.numbers import number_in
+
+# The date of every file in a snapshot. Zip, which pip builds packages with, cannot hold one before 1980.
+SNAPSHOT_TIME = 946684800
+_LARGEST_FILE = 256 << 20
+_LISTED = 30
+_NEXT_DOCUMENT = re.compile(r"^[{\[]", re.MULTILINE)
+
+# Every number as it was written, by the name of its column or its dotted path.
+Columns = dict[str, list[str]]
+
+
+def columns_in(text: str, *, finished: bool) -> Columns:
+    """Until the writer has `finished`, a last line without its end may be half a row."""
+    columns: Columns = {}
+    is_json = text.lstrip().startswith(("{", "["))
+    whole = text if finished or is_json else text[: text.rfind("\n") + 1]
+    for name, cell in _json_cells(whole.lstrip()) if is_json else _csv_cells(whole):
+        numbers = columns.setdefault(name, []) if not is_json or number_in(cell) else []
+        numbers += filter(None, [number_in(cell)])
+    return columns
+
+
+def _csv_cells(text: str) -> Iterator[tuple[str, str]]:
+    if len(text.split()) == 1 and number_in(text.strip()):
+        yield "", text.strip()  # Such as from `echo 0.5 > score.txt`.
+        return
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    rows = [row for row in csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True) if row]
+    if rows[1:] and not text.endswith("\n") and len(rows[-1]) < len(rows[0]):
+        rows.pop()
+    header = [name.strip() for name in rows[0]] if rows else []
+    for row in rows:
+        yield from zip(header, (cell.strip() if row is not rows[0] else "" for cell in row))
+
+
+def _json_cells(text: str) -> Iterator[tuple[str, str]]:
+    """One document, or one a line. One that is half written is passed over."""
+    decoder, position = json.JSONDecoder(), 0
+    while start := _NEXT_DOCUMENT.search(text, position):
+        # An error's line number is counted from the start, so each line is first tried by itself.
+        end = text.find("\n", start.start()) + 1 or len(text)
+        for stop in (end, len(text)) if position == 0 else (end,):
+            with suppress(ValueError):
+                document, length = decoder.raw_decode(text[start.start() : stop])
+                yield from _leaves(document, "")
+                end = start.start() + length
+                break
+        position = end
+
+
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            # Keys that count epochs are a list by other means.
+            yield from _leaves(item, path if key.isdecimal() else f"{path}.{key}" if path else key)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _leaves(item, path)
+    else:
+        yield path, str(value)
+
+
+def matching(columns: Columns, wanted: str) -> list[str]:
+    """The columns that a name can mean: itself, in any case, or the end of a dotted path."""
+    folded = wanted.casefold()
+    return (
+        [name for name in columns if name == wanted]
+        or [name for name in columns if name.casefold() in (folded, "")]
+        or [name for name in columns if name.casefold().endswith(f".{folded}")]
+    )
+
+
+class MetricFile:
+    """Follows one column through the files that match a pattern, as they grow, are rewritten or appear."""
+
+    def __init__(self, pattern: str, column: str) -> None:
+        self._pattern = pattern
+        self._column = column
+        self._versions: dict[str, tuple[int, int, bool]] = {}
+        self._read: dict[str, list[str]] = {}
+        self._latest: list[str] = []
+        self._fault = ""
+
+    def new_values(self, *, finished: bool) -> list[float]:
+        new: list[str] = []
+        for path in self._changed(finished):
+            # A checkpoint's file repeats the one before it, and a rewritten file repeats itself.
+            numbers, before = self._numbers(path, finished), self._read.get(path, self._latest)
+            if numbers != before[: len(numbers)]:
+                new += numbers[len(before) :] if numbers[: len(before)] == before else numbers
+                self._latest = before = numbers
+            if numbers:
+                self._read[path] = before
+        return list(map(float, new))
+
+    def why_nothing(self) -> str:
+        if self._fault:
+            return self._fault
+        folder = os.path.dirname(re.split(r"\*|\?", self._pattern)[0])
+        others = [
+            os.path.relpath(path, folder or ".")
+            for path in sorted(glob.glob(os.path.join(folder, "**", "*"), recursive=True))
+            if path.endswith((".csv", ".tsv", ".json", ".jsonl", ".txt", ".log"))
+        ]
+        return f"No file matches {self._pattern}. Beside it: {', '.join(others[:_LISTED]) or 'none to read'}."
+
+    def _changed(self, finished: bool) -> list[str]:
+        versions = {}
+        for path in glob.glob(self._pattern, recursive=True):
+            # Old checkpoints are deleted as new ones come.
+            with suppress(OSError):
+                status = os.stat(path)
+                if os.path.isfile(path) and status.st_mtime != SNAPSHOT_TIME:
+                    versions[path] = (status.st_mtime_ns, status.st_size, finished)
+        changed = [path for path, version in versions.items() if self._versions.get(path) != version]
+        self._versions = versions
+        return sorted(changed, key=lambda path: (versions[path][0], len(path), path))
+
+    def _numbers(self, path: str, finished: bool) -> list[str]:
+        try:
+            if os.path.getsize(path) > _LARGEST_FILE:
+                raise OSError(f"it is larger than {_LARGEST_FILE >> 20} MiB")
+            with open(path, encoding="utf-8-sig", errors="replace") as file:
+                columns = columns_in(file.read(), finished=finished)
+        except (OSError, csv.Error, RecursionError) as error:
+            self._fault = f"{path} cannot be read: {error}."
+            return []
+        names = matching(columns, self._column)
+        if len(names) > 1:
+            self._fault = f"In {path}, {self._column} could be {' or '.join(names)}: set column to one."
+        else:
+            listed = ", ".join([name for name in columns if columns[name]][:_LISTED]) or "nothing"
+            self._fault = f"{path} has no number under {self._column}, but has under {listed}."
+        # As floats, so that 0.50 repeats 0.5 and one NaN another.
+        return [repr(float(number)) for number in columns[names[0]]] if len(names) == 1 else []
