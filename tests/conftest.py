@@ -14,6 +14,7 @@ from hypothesis import HealthCheck, settings
 from tests.support.prefect_server import prefect_server_on
 from tests.support.processes import REPOSITORY, free_port
 
+pytest.register_assert_rewrite("tests.support.training_contract")
 pytest_plugins = ["tests.support.aws", "tests.support.contract", "tests.support.slurm"]
 
 HOME = Path(tempfile.mkdtemp(prefix="prefect-training-tests-"))
@@ -29,6 +30,7 @@ os.environ.update(
     PREFECT_API_URL=f"http://127.0.0.1:{PORT}/api",
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
     DO_NOT_TRACK="1",
+    UV_CACHE_DIR=str(HOME / "uv"),
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ACCESS_KEY_ID="testing",
     AWS_SECRET_ACCESS_KEY="testing",

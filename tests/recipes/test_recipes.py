@@ -1,5 +1,5 @@
-"""Each config of the recipes page, run as its reader would. The frameworks come from a package index, so those
-recipes run only under `make test-recipes`, which names the block's Python in RECIPES_PYTHON."""
+"""Each config of the recipes page, run as its reader would. The frameworks come from a package index, so
+those recipes run only under `make test-recipes`, which names the block's Python in RECIPES_PYTHON."""
 
 import json
 import os

@@ -8,7 +8,8 @@ from sagemaker_training import mapping
 from prefect_training.training import script_mode
 from prefect_training.training.metrics import Metrics, default_pattern
 
-SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
+# Negative numbers differ on purpose: argparse would take the toolkit's -5e-05 for an option.
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(min_value=0) | st.text()
 VALUES = SCALARS | st.lists(SCALARS, max_size=3) | st.dictionaries(st.text(), SCALARS, max_size=3)
 
 

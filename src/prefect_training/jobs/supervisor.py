@@ -41,9 +41,9 @@ class Supervisor:
         self._jobs: dict[str, Tracked] = {}
         self._narrator = Narrator(backend, run, self._jobs.values() if narrate else ())
 
-    def plan(self, work: Work) -> str:
+    def plan(self, work: Work, identity: str = "") -> str:
         """What would be sent for a first attempt. Starts nothing."""
-        identity = identify(work, self.run.scope, self.backend.place)
+        identity = identity or identify(work, self.run.scope, self.backend.place)
         attempt = first_attempt(self.backend, work, identity, self.run.scope, self.backend.check(work))
         submission = Submission(attempt, work)
         words = self.backend.arguments(submission)

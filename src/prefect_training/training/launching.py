@@ -43,7 +43,8 @@ def _ranks(training: Training) -> tuple[list[str], dict[str, str]]:
         return ["--processes", str(resources.ranks_per_node)], {}
     program = program_in(words)
     starts_ranks = _TORCHRUN.fullmatch(program) or _OTHER_LAUNCHERS.fullmatch(program)
-    if resources.node_count > 1 and _OTHER_LAUNCHERS.fullmatch(program):
+    stays_alone = _OTHER_LAUNCHERS.fullmatch(program) or (starts_ranks and "--standalone" in words)
+    if resources.node_count > 1 and stays_alone:
         raise InvalidInput(
             f"command: {program} would train alone on each of the {resources.nodes} nodes. "
             "Write `python` and the script in its place: the ranks are started for you."

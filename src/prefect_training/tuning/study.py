@@ -59,7 +59,7 @@ class Study:
         self._deadline = math.inf
 
     def plan(self) -> str:
-        return self._supervisor.plan(self._training(0, self._search.suggest(0)))
+        return self._supervisor.plan(self._training(0, self._search.suggest(0)), self._identity_of(0))
 
     def drive(self, on_progress: Callable[[TuningResult], None]) -> TuningResult:
         fingerprint = self._backend.check(self._tuning)
@@ -152,13 +152,16 @@ class Study:
             self._params[number] = self._ledger.ask(number, self._params[number])
         jobs = self._supervisor.attach(
             [self._training(number, self._params[number]) for number in numbers],
-            [identify_part({"study": self._identity, "trial": number}) for number in numbers],
+            [self._identity_of(number) for number in numbers],
             max_parallel=self._tuning.max_parallel,
         )
         for number, job in zip(numbers, jobs, strict=True):
             self._running[number] = self._follow(number, job)
             self._jobs[number] = job
         return True
+
+    def _identity_of(self, number: int) -> str:
+        return identify_part({"study": self._identity, "trial": number})
 
     def _training(self, number: int, params: dict[str, JsonValue]) -> Training:
         training = self._tuning.trial(number).with_hyperparameters(params)
