@@ -42,6 +42,10 @@ OPEN_MPI = env(
     "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=1 OMPI_COMM_WORLD_LOCAL_SIZE=4"
 )
 HYDRA = env("PMI_RANK=2 PMI_SIZE=4 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2")
+DEEPSPEED = env("RANK=2 WORLD_SIZE=4 LOCAL_RANK=0 LOCAL_SIZE=2 CROSS_RANK=1 CROSS_SIZE=2 MASTER_ADDR=ash")
+PALS = env("PALS_RANKID=3 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=2 PALS_NODEID=1 PMIX_RANK=3 MASTER_ADDR=ash")
+FLUX = env("FLUX_TASK_RANK=3 FLUX_JOB_SIZE=4 FLUX_TASK_LOCAL_ID=1 FLUX_JOB_NNODES=2 MASTER_ADDR=ash")
+POD = env("PET_NNODES=3 PET_NODE_RANK=1 PET_NPROC_PER_NODE=8 PET_MASTER_ADDR=ash PET_MASTER_PORT=1234")
 ALONE = (0, 1), (0, 1), (0, 1)
 
 
@@ -116,6 +120,102 @@ def test_mpi_takes_its_master_from_the_job_around_it():
     assert (place(w), w.master_addr, w.host) == (((5, 8), (1, 4), (1, 2)), "n1", "n2")
 
 
+def test_deepspeed():
+    w = world.detect(DEEPSPEED)
+    assert (place(w), w.launcher) == (((2, 4), (0, 2), (1, 2)), "deepspeed")
+    uneven = DEEPSPEED | env("RANK=3 LOCAL_SIZE=1")
+    assert place(world.detect(uneven)) == ((3, 4), (0, 1), (1, 2))
+
+
+def test_deepspeed_inside_and_around_other_launchers():
+    once = world.World(rank=1, size=2, node_rank=1, nodes=2, launcher="prefect-training").variables()
+    assert world.detect(once | DEEPSPEED) == world.detect(DEEPSPEED)
+    assert world.detect(DEEPSPEED | env("LOCAL_SIZE=1") | TORCHRUN) == world.detect(TORCHRUN)
+
+
+def prefixed(prefix):
+    return env(f"{prefix}_RANK=3 {prefix}_SIZE=4 {prefix}_LOCAL_RANK=1 {prefix}_LOCAL_SIZE=2 MASTER_ADDR=ash")
+
+
+BY_HAND = env("WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 MASTER_ADDR=ash")
+
+
+@pytest.mark.parametrize(
+    ("variables", "launcher"),
+    [
+        (PALS | env("PMI_SIZE=4"), "pals"),
+        (PALS | env("WORLD_SIZE=4"), "pals"),
+        (PALS | env("PMI_RANK=3 PMI_SIZE=4"), "pals"),
+        (PALS | env("RANK=3 WORLD_SIZE=4 LOCAL_RANK=1"), "pals"),
+        (prefixed("MV2_COMM_WORLD") | env("PMI_ID=3"), "mvapich"),
+        (prefixed("HOROVOD"), "horovod"),
+        (prefixed("JSM_NAMESPACE") | env("PMIX_RANK=3"), "jsrun"),
+        (prefixed("OMPI_COMM_WORLD") | env("RANK=3 WORLD_SIZE=4"), "openmpi"),
+        (FLUX, "flux"),
+        (FLUX | env("PMI_RANK=3 PMI_SIZE=4 PALS_RANKID=3 PALS_NODEID=1"), "flux"),
+        (FLUX | STEP, "flux"),
+        (env("PMI_ID=3 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2 WORLD_SIZE=4 MASTER_ADDR=ash"), "pmi"),
+        (BY_HAND | env("PMIX_RANK=3"), "pmix"),
+        (BY_HAND | env("ALPS_APP_PE=3"), "aprun"),
+    ],
+)
+def test_the_last_of_four_ranks_on_two_nodes(variables, launcher):
+    w = world.detect(variables)
+    assert (place(w), w.launcher, w.master_addr) == (((3, 4), (1, 2), (1, 2)), launcher, "ash")
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("PMI_SIZE=5 PALS_RANKID=4 PALS_LOCAL_RANKID=0 PALS_LOCAL_SIZE=1 PALS_NODEID=2", (2, 3)),
+        ("PMI_SIZE=4 PALS_RANKID=2 PALS_NODEID=0", (0, 2)),
+    ],
+)
+def test_pals_numbers_nodes_that_are_uneven_or_filled_in_turn(variables, expected):
+    assert place(world.detect(PALS | env(variables, PMIX_RANK="")))[2] == expected
+
+
+@pytest.mark.parametrize("plugin", ["PMIX_RANK=6", "PALS_RANKID=6 PALS_LOCAL_RANKID=0 PMI_RANK=6 PMI_SIZE=7"])
+def test_sruns_mpi_plugins_do_not_hide_it(plugin):
+    assert world.detect(STEP | env(plugin)) == world.detect(STEP)
+    assert place(world.detect(STEP | env(plugin, PREFECT_TRAINING_LOCAL="1"))) == ALONE
+
+
+@pytest.mark.parametrize(
+    "pod",
+    [
+        "HOSTNAME=job-{role} MASTER_PORT=4000",
+        "KUBERNETES_SERVICE_HOST=127.0.0.1 MASTER_PORT=23456",
+        "PYTHONUNBUFFERED=0 MASTER_PORT=23456",
+        "PYTHONUNBUFFERED=0 MASTER_PORT=23456 LOCAL_RANK=0",
+        "PET_NNODES=3 PET_NODE_RANK={rank}",
+        "PET_NNODES=3 PET_NODE_RANK={rank} PET_NPROC_PER_NODE=8 WORLD_SIZE=24",
+    ],
+)
+def test_kubeflows_master_sees_the_world_that_its_workers_do(pod):
+    for rank, role in enumerate(["master-0", "worker-0", "worker-1"]):
+        told = env(f"RANK={rank} WORLD_SIZE=3", MASTER_ADDR="job-master-0" if rank else "localhost")
+        w = world.detect(told | env(pod.format(rank=rank, role=role)))
+        assert place(w) == ((rank, 3), (0, 1), (rank, 3))
+
+
+@pytest.mark.parametrize(
+    "around",
+    ["", "KUBERNETES_SERVICE_HOST=127.0.0.1", "PET_NNODES=1 PET_NODE_RANK=0 PET_MASTER_ADDR=127.0.0.1"],
+)
+def test_ranks_started_by_hand_on_one_machine_are_no_pods(around):
+    w = world.detect(env(f"RANK=0 WORLD_SIZE=3 MASTER_ADDR=localhost MASTER_PORT=4000 {around}"))
+    assert place(w) == ((0, 3), (0, 3), (0, 1))
+
+
+def test_a_pod_with_only_torchruns_options():
+    w = world.detect(POD)
+    assert (place(w), w.master_addr, w.master_port) == (((1, 3), (0, 1), (1, 3)), "ash", 1234)
+    assert world.detect(POD | TORCHRUN) == world.detect(TORCHRUN)
+    assert place(world.detect(POD | env("PREFECT_TRAINING_LOCAL=1"))) == ALONE
+    assert place(world.detect(POD | env("PET_NNODES=1 PET_NODE_RANK=0 RANK=0 WORLD_SIZE=8"))) == ALONE
+
+
 def test_plain_sagemaker_has_a_rank_on_each_host():
     w = world.detect(sagemaker("algo-2"))
     assert place(w) == ((1, 3), (0, 1), (1, 3))
@@ -168,6 +268,18 @@ def test_sagemaker_mpi_though_every_rank_is_given_the_first_hosts_variables(flag
         (OPEN_MPI, "MASTER_ADDR is not set"),
         (OPEN_MPI | env("OMPI_COMM_WORLD_LOCAL_SIZE="), "OMPI_COMM_WORLD_LOCAL_SIZE is not set"),
         (env("PMI_RANK=0"), "PMI_SIZE is not set"),
+        (DEEPSPEED | env("CROSS_RANK=2"), "CROSS_RANK is '2'.*CROSS_SIZE"),
+        (PALS, "PMI_SIZE or WORLD_SIZE is not set, though PALS_RANKID is"),
+        (BATCH | env("PALS_RANKID=0"), "PMI_SIZE or WORLD_SIZE is not set"),
+        (BATCH | env("PMI_RANK=0 PMI_SIZE=4"), "MPI_LOCALNRANKS .*is not set"),
+        (env("PMIX_RANK=0"), "WORLD_SIZE is not set, though PMIX_RANK is"),
+        (env("ALPS_APP_PE=0 WORLD_SIZE=2"), "LOCAL_WORLD_SIZE is not set"),
+        (env("HOROVOD_RANK=0"), "HOROVOD_SIZE is not set"),
+        (FLUX | env("FLUX_JOB_SIZE=5"), "LOCAL_WORLD_SIZE is not set, though FLUX_TASK_RANK is"),
+        (POD | env("PET_NODE_RANK=3"), "PET_NODE_RANK is '3'"),
+        (POD | env("PET_MASTER_ADDR="), "PET_MASTER_ADDR is not set"),
+        (env("PET_NNODES=2 PET_RDZV_ENDPOINT=ash:1"), "no PET_NODE_RANK .*torchrun"),
+        (env("PET_NNODES=1:4"), "PET_NNODES is '1:4'.*torchrun"),
         (env("SM_TRAINING_ENV={"), "SM_TRAINING_ENV is '{'"),
         (env('SM_HOSTS=["algo-1"]'), "SM_CURRENT_HOST is not set"),
         (sagemaker("algo-9"), "SM_TRAINING_ENV .*algo-9"),
@@ -179,6 +291,7 @@ def test_a_bad_variable_is_named(variables, culprit):
 
 
 LAUNCHERS = [TORCHRUN, STEP, BATCH, OPEN_MPI | BATCH, HYDRA | STEP, sagemaker("algo-2")]
+LAUNCHERS += [DEEPSPEED, PALS | env("PMI_SIZE=4"), FLUX, POD]
 NAMES = sorted({"SLURM_HET_SIZE", "SM_HOSTS", "OMPI_MCA_orte_num_nodes"}.union(*LAUNCHERS))
 VALUES = st.sampled_from(["", "0", "1", "2", "3", "8", "-1", "²", "x", "n[1-2]", "0(x4)", "[1]", "{}"])
 

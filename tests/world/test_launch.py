@@ -5,6 +5,7 @@ import signal
 import psutil
 import pytest
 
+from prefect_training.world.network import reserve_port
 from tests.support.processes import eventually, is_alive
 from tests.support.ranks import LAUNCH, finish, on_nodes, output_of, run, start
 
@@ -70,6 +71,27 @@ def test_uneven_nodes_number_their_ranks_in_order(script):
     nodes = on_nodes([1, 2, 1], script(f"print(*(os.environ[name] for name in {names.split()}))"))
     lines = sorted(line for node in nodes for line in finish(node)[1].splitlines())
     assert lines == ["0 4 0 1 0 3", "1 4 0 2 1 3", "2 4 1 2 1 3", "3 4 0 1 2 3"]
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="needs a second loopback address")
+@pytest.mark.parametrize(
+    "pod",
+    [
+        "RANK={node} WORLD_SIZE=2 MASTER_ADDR={address} MASTER_PORT={port} "
+        "LOCAL_RANK=0 HOSTNAME=job-{role}-0",
+        "PET_NODE_RANK={node} PET_NNODES=2 PET_MASTER_ADDR={address} PET_MASTER_PORT={port}",
+        "RANK={node} WORLD_SIZE=2 MASTER_ADDR={address} MASTER_PORT={port} "
+        "LOCAL_RANK=0 LOCAL_SIZE=1 CROSS_RANK={node} CROSS_SIZE=2",
+    ],
+)
+def test_launchers_meet_though_the_first_was_told_localhost(script, pod):
+    entry = script("from prefect_training import world; print(*world.detect()[:6])")
+    port, launchers = reserve_port(), []
+    for node, (role, address) in enumerate([("master", "localhost"), ("worker", "127.0.0.2")]):
+        told = pod.format(node=node, role=role, address=address, port=port).split()
+        launchers.append(start("env", *told, *LAUNCH, "--processes", 2, entry))
+    lines = sorted(line for launcher in launchers for line in finish(launcher)[1].splitlines())
+    assert lines == ["0 4 0 2 0 2", "1 4 1 2 0 2", "2 4 0 2 1 2", "3 4 1 2 1 2"]
 
 
 def test_one_rank_for_each_gpu_by_default(script):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import MutableMapping
 
-from prefect_training.world.model import OWN_LAUNCHER, World
+from prefect_training.world.model import DEEPSPEED_LAYOUT, OWN_LAUNCHER, World
 from prefect_training.world.script_mode import count_gpus, sees_all_devices
 
 _MPI_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
@@ -17,6 +17,8 @@ def join_our_ranks(env: MutableMapping[str, str]) -> None:
     """For a world of several ranks."""
     # With this, Lightning believes RANK and WORLD_SIZE rather than Slurm, which counts only the launchers.
     env["TORCHELASTIC_RUN_ID"] = OWN_LAUNCHER
+    for name in DEEPSPEED_LAYOUT:  # They would describe the launchers.
+        env.pop(name, None)
     # Accelerate asks MPI first whether it is alone, and on CPUs joins nobody unless told to.
     for name in _MPI_SIZES:
         if env.get(name) == "1":

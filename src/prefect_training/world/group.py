@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from prefect_training.errors import TrainingError
+from prefect_training.world import mpi
 from prefect_training.world.detection import detect
 from prefect_training.world.model import RendezvousError, World, WorldError, host_name
 from prefect_training.world.network import interface_variables, reachable, rendezvous_advice
@@ -24,7 +25,7 @@ T = TypeVar("T")
 
 RENDEZVOUS_SECONDS = 900.0
 # These can give each rank GPUs of its own. Under the others, a node's ranks all see the same ones.
-BINDING_LAUNCHERS = ("slurm", "openmpi", "pmi")
+BINDING_LAUNCHERS = ("slurm", *mpi.LAUNCHERS)
 # One for each block so far. They stay open, as a quick rank reaches the next block before rank 0 leaves this.
 _STORES: list[Store] = []
 
@@ -124,7 +125,7 @@ def init(
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
         _STORES.append(store)
         own_store = dist.PrefixStore(f"world-{restart}-{len(_STORES)}", store)
-        if world.launcher in ("openmpi", "pmi") and world.nodes > 1:
+        if world.launcher in mpi.LAUNCHERS and world.nodes > 1:
             world = _with_counted_nodes(world, own_store)
             os.environ.update(world.variables())
         active = ActiveWorld(*world)

@@ -27,7 +27,7 @@ from prefect_training.world import entry as entries
 from prefect_training.world import frameworks
 from prefect_training.world.detection import LOCAL_VARIABLE, detect, under_torchrun
 from prefect_training.world.group import RENDEZVOUS_SECONDS
-from prefect_training.world.model import OWN_LAUNCHER, World, WorldError
+from prefect_training.world.model import DEEPSPEED_LAYOUT, OWN_LAUNCHER, World, WorldError
 from prefect_training.world.network import interface_variables, reachable, reserve_port
 from prefect_training.world.script_mode import count_cpus, count_gpus, node_variables
 from prefect_training.world.variables import Variables
@@ -71,7 +71,8 @@ def outer_world() -> World:
     """This process's place among the launchers."""
     if os.environ.get(LOCAL_VARIABLE):
         if "RANK" in os.environ:  # The worker is itself a rank, and its jobs must not share its port.
-            for name in (*World().variables(), "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"):
+            torchruns = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE")
+            for name in (*World().variables(), *DEEPSPEED_LAYOUT, *torchruns):
                 os.environ.pop(name, None)
         return detect({name: os.environ.get(name, "") for name in ("MASTER_ADDR", "MASTER_PORT")})
     return reachable(detect())

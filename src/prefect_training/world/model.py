@@ -8,6 +8,9 @@ from prefect_training.errors import InvalidInput, TrainingError
 LOOPBACK = "127.0.0.1"
 LAUNCHER_VARIABLE = "PREFECT_TRAINING_LAUNCHER"
 OWN_LAUNCHER = "prefect-training"
+# The number of ranks on this node, the node's own number and the number of nodes, in two launchers' words.
+TORCH_LAYOUT = ("LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE")
+DEEPSPEED_LAYOUT = ("LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE")
 
 
 class WorldError(InvalidInput):
@@ -32,7 +35,7 @@ class World(NamedTuple):
     master_addr: str = LOOPBACK
     master_port: int = 29500
     launcher: str = "single"
-    """One of torchrun, slurm, sagemaker, openmpi, pmi, prefect-training and single."""
+    """Such as torchrun, slurm, sagemaker, openmpi, prefect-training or single."""
     sagemaker: bool = False
     smddp: bool = False
     """Whether SageMaker's data-parallel library is on."""

@@ -86,7 +86,7 @@ def _gather(node: World, processes: int, job: str, deadline: float) -> tuple[lis
 
 
 def _listen(node: World) -> socket.socket:
-    if node.master_addr == "localhost" or node.master_addr.startswith("127."):
+    if node.master_addr.startswith("127."):  # Not localhost, which Kubeflow says to the first node alone.
         return socket.create_server((node.master_addr, node.master_port), backlog=node.nodes)
     both = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET

@@ -44,6 +44,11 @@ class Variables:
             raise self.error(name, f"it cannot exceed {source}, which is {whole}")
         return value
 
+    def port(self, name: str) -> int:
+        if (value := self.number(name, least=1)) > 65535:
+            raise self.error(name, "the last port is 65535")
+        return value
+
     def error(self, name: str, problem: str) -> WorldError:
         value = self.get(name)
         shown = value if len(value) <= 200 else f"{value[:200]}..."
