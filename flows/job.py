@@ -121,7 +121,7 @@ def command(
     compute: str | None = None,
     nodes: int | None = None,
     cpus: int | None = None,
-    gpus: int | None = None,
+    gpus: float | None = None,
     memory: str | None = None,
     time_limit: str | None = None,
     partition: str | None = None,
@@ -141,7 +141,7 @@ def command(
         compute: A saved block, as slurm-cluster/NAME. This machine if unset.
         nodes: How many machines.
         cpus: Cores on each node.
-        gpus: GPUs on each node.
+        gpus: GPUs on each node, or a share of one such as 0.25.
         memory: On each node, such as 32G.
         time_limit: Such as 2h or 11:00:00.
         partition: Slurm partition, or a comma list.

@@ -203,7 +203,7 @@ def command(
     compute: str | None = None,
     max_trials: int | None = None,
     nodes: int | None = None,
-    gpus: int | None = None,
+    gpus: float | None = None,
     processes_per_node: int | None = None,
     settings: Annotated[list[str] | None, Parameter(name="--set", negative=())] = None,
     check_nodes: int | None = None,
@@ -225,7 +225,7 @@ def command(
         compute: A saved block, as slurm-cluster/NAME or sagemaker/NAME. This machine if unset.
         max_trials: Overrides the config's budget.
         nodes: Machines for the final training.
-        gpus: GPUs on each of them.
+        gpus: GPUs on each of them, or a share of one such as 0.25.
         processes_per_node: Ranks on each of them.
         settings: A hyperparameter of the final training, as NAME=VALUE. May be repeated.
         check_nodes: How many nodes to measure. As many as the final training has, if unset.

@@ -158,7 +158,7 @@ def command(
     data: str | None = None,
     compute: str | None = None,
     nodes: int | None = None,
-    gpus: int | None = None,
+    gpus: float | None = None,
     processes_per_node: int | None = None,
     settings: Annotated[list[str] | None, Parameter(name="--set", negative=())] = None,
     prove_world: bool = False,
@@ -173,7 +173,7 @@ def command(
         data: A COCO-format archive, folder or URI. The config's channels, or drawn shapes, if unset.
         compute: A saved block, as slurm-cluster/NAME or sagemaker/NAME. This machine if unset.
         nodes: How many machines.
-        gpus: GPUs on each node.
+        gpus: GPUs on each node, or a share of one such as 0.25.
         processes_per_node: Ranks on each node. One for each GPU if unset, else one.
         settings: A hyperparameter, as NAME=VALUE. May be repeated.
         prove_world: First run a short all-reduce job on the same layout.

@@ -1,8 +1,9 @@
 """What a job asks of the machines it runs on."""
 
+import math
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
 from prefect_training.jobs.description import Description, Text
 from prefect_training.jobs.units import Duration, Memory
@@ -15,7 +16,25 @@ def _joined(names: object) -> object:
     return ",".join(names.replace(",", " ").split()) if isinstance(names, str) else names
 
 
+def _whole_or_share(gpus: float) -> float:
+    if gpus.is_integer():
+        return int(gpus)
+    if not 0.001 <= gpus < 1:
+        raise ValueError(
+            f"{gpus} is neither a whole number of GPUs nor a share of one; "
+            f"write {math.ceil(gpus)}, or a fraction from 0.001 to 1 such as 0.25"
+        )
+    return gpus
+
+
 CommaList = Annotated[Text, BeforeValidator(_joined)]
+Gpus = Annotated[
+    float,
+    Field(ge=0, allow_inf_nan=False),
+    AfterValidator(_whole_or_share),
+    # Identities hash 2, which a plain float field would write as 2.0.
+    PlainSerializer(lambda gpus: gpus),
+]
 
 
 class Resources(Description):
@@ -24,7 +43,9 @@ class Resources(Description):
 
     nodes: int | None = Field(None, ge=1, title="Nodes", description="How many machines. One if unset.")
     cpus: int | None = Field(None, ge=1, title="CPUs", description="Cores on each node.")
-    gpus: int | None = Field(None, ge=0, title="GPUs", description="GPUs on each node. None if unset.")
+    gpus: Gpus | None = Field(
+        None, title="GPUs", description="GPUs on each node, or a share of one such as 0.25. None if unset."
+    )
     gpu_type: str | None = Field(None, title="GPU type", description="Slurm's name for it, such as a100.")
     memory: Memory | None = Field(None, title="Memory", description="On each node, such as 32G.")
     time_limit: Duration | None = Field(None, title="Time limit", description="Such as 2h or 11:00:00.")
@@ -61,8 +82,13 @@ class Resources(Description):
 
     @property
     def gpus_per_node(self) -> int:
-        return self.gpus or 0
+        """How many it sees. A share is of one."""
+        return math.ceil(self.gpus or 0)
+
+    @property
+    def gpu_share(self) -> float | None:
+        return self.gpus if self.gpus and self.gpus < 1 else None
 
     @property
     def ranks_per_node(self) -> int:
-        return self.processes_per_node or self.gpus or 1
+        return self.processes_per_node or self.gpus_per_node or 1

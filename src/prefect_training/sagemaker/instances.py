@@ -33,7 +33,7 @@ class Instance(NamedTuple):
         """The first thing that it has too little of, if any."""
         memory_gb = megabytes(resources.memory) / 1024 if resources.memory else 0
         shortages = {
-            f"{resources.gpus} GPUs": resources.gpus_per_node > self.gpus,
+            f"{resources.gpus_per_node} GPUs": resources.gpus_per_node > self.gpus,
             f"{resources.cpus} cores": (resources.cpus or 0) > self.cores,
             f"{resources.memory} of memory": memory_gb > self.memory_gb,
             f"{disk_gb:,.0f} GB of disk for its data": disk_gb > (self.disk_gb or _LARGEST_VOLUME_GB),
