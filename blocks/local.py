@@ -44,7 +44,7 @@ class LocalMachine(ShellCompute):
         None,
         ge=1,
         title="Jobs at once",
-        description="Among all runs with this work folder. One for each core if unset.",
+        description="Among all runs with this work folder. If unset, one for each core or share of a GPU.",
     )
     gpus: list[Text] | None = Field(
         None, title="GPUs", description="The device ids to share out among jobs. All visible ones if unset."

@@ -8,6 +8,7 @@ from pathlib import Path
 from prefect_training.jobs.files import Files
 from prefect_training.jobs.fingerprint import Fingerprint
 from prefect_training.jobs.records import Attempt
+from prefect_training.jobs.resources import Resources
 from prefect_training.jobs.run import Run
 from prefect_training.jobs.states import JobStatus
 from prefect_training.jobs.work import Work
@@ -44,6 +45,10 @@ class Backend(ABC):
     @abstractmethod
     def check(self, work: Work) -> Fingerprint:
         """Refuse work that cannot run here, and say what its source and inputs are now. Writes nothing."""
+
+    def default_parallel(self, resources: Resources) -> int:
+        """How many such trials a search runs at once, unless it says."""
+        return 1
 
     @abstractmethod
     def plan(self, submission: Submission) -> str:

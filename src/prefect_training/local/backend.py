@@ -19,9 +19,11 @@ from prefect_training.jobs.disk import DiskFiles
 from prefect_training.jobs.fingerprint import Fingerprint
 from prefect_training.jobs.job import Job
 from prefect_training.jobs.records import Attempt
+from prefect_training.jobs.resources import Resources
 from prefect_training.jobs.states import JobState, JobStatus
 from prefect_training.jobs.work import Work
 from prefect_training.local import markers, process_tree
+from prefect_training.local.slots import WHOLE_GPU
 from prefect_training.training.description import Training
 from prefect_training.training.shell_backend import ShellBackend
 
@@ -54,7 +56,7 @@ class LocalBackend(ShellBackend):
             # Jobs run in another folder.
             python = os.path.abspath(os.path.expanduser(python))
         super().__init__(DiskFiles(work_dir), python, setup)
-        self._max_jobs = max_jobs or usable_cores()
+        self._max_jobs = max_jobs
         self._given_gpus = gpus
 
     @cached_property
@@ -81,6 +83,10 @@ class LocalBackend(ShellBackend):
             )
         return super().check(work)
 
+    def default_parallel(self, resources: Resources) -> int:
+        share = resources.gpu_share
+        return len(self.gpus) * int(WHOLE_GPU / share) if share else 1
+
     def plan(self, submission: Submission) -> str:
         return self.script(submission)
 
@@ -101,7 +107,6 @@ class LocalBackend(ShellBackend):
         batch = markers.encode(
             attempts=attempts,
             max_parallel=max_parallel,
-            max_jobs=self._max_jobs,
             gpus=self.gpus if any(attempt["gpus"] for attempt in attempts) else [],
             slots=f"{self.files.root}/slots/{socket.gethostname()}",
         )
@@ -148,7 +153,9 @@ class LocalBackend(ShellBackend):
         resources = submission.work.program.resources
         return {
             "prefix": submission.attempt.path(""),
-            "gpus": resources.gpus_per_node,
+            "gpus": resources.gpus or 0,
+            # Jobs that share GPUs are meant to fill them, even on a machine with few cores.
+            "max_jobs": self._max_jobs or max(usable_cores(), self.default_parallel(resources)),
             "time_limit": resources.time_limit and resources.time_limit.total_seconds(),
         }
 
@@ -166,9 +173,12 @@ class LocalBackend(ShellBackend):
         name = attempt.job_name
         queued = markers.is_held(attempt.path("queued"))
         if (start := markers.read(attempt.path("start"))) is None:
-            waited = time.time() - attempt.created.timestamp()
-            reason = f"waiting for a free GPU or one of {self._max_jobs} job slots" if waited > 2 else ""
-            return JobStatus(name, JobState.PENDING, reason) if queued else None
+            if not queued:
+                return None
+            if time.time() - attempt.created.timestamp() < 2:
+                return JobStatus(name, JobState.PENDING)
+            awaited = markers.awaited(attempt.path("")) or "a free GPU or job slot"
+            return JobStatus(name, JobState.PENDING, f"its queue is waiting for {awaited}")
         if start.get("forestalled"):
             return JobStatus(name, JobState.CANCELLED, "it had not started")
         if markers.is_held(attempt.path("start")):

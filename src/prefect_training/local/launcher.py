@@ -6,20 +6,30 @@ The batch is read from standard input, a file whose lock tells watchers that thi
 import json
 import os
 import sys
-from functools import partial
+from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any
 
 from prefect_training.local.slots import Slots, release
 from prefect_training.local.wrapper import run_attempt
 
 
+@lru_cache(maxsize=1)
+def _say_wait(awaited: str) -> None:
+    """The cache keeps a long wait to one line."""
+    with suppress(OSError):
+        os.pwrite(0, f"\n{awaited}\n".encode(), os.fstat(0).st_size)
+
+
 def launch(batch: dict[str, Any], slots: Slots) -> None:
     running = 0
     for attempt in batch["attempts"]:
         if running == batch["max_parallel"]:
+            _say_wait(f"a job to end, as max_parallel is {running}")
             os.wait()
             running -= 1
-        grant = slots.wait_for(attempt["gpus"], give_up=partial(os.path.exists, f"{attempt['prefix']}start"))
+        give_up = partial(os.path.exists, f"{attempt['prefix']}start")
+        grant = slots.wait_for(attempt["gpus"], attempt["max_jobs"], give_up, _say_wait)
         if grant is None:
             continue
         locks, gpus = grant
@@ -34,7 +44,7 @@ def launch(batch: dict[str, Any], slots: Slots) -> None:
 
 def main() -> None:
     given = json.load(sys.stdin)
-    slots = Slots(given["slots"], given["max_jobs"], given["gpus"])
+    slots = Slots(given["slots"], given["gpus"])
     # Leave the process that started us, and its output, at once.
     if os.fork():
         os._exit(0)

@@ -1,6 +1,6 @@
 """The files through which a local job and its watchers talk. No process id is ever stored.
 
-N.queued  a link to a batch file, locked while that batch's launcher lives
+N.queued  a link to a batch file, locked while that batch's launcher lives, which adds what it waits for
 N.start   the claim: whoever creates it runs the attempt, and keeps it locked meanwhile
 N.cancel  a request to stop
 N.exit    how it ended
@@ -42,6 +42,13 @@ def is_held(path: str) -> bool:
     except BlockingIOError:
         return True
     return False
+
+
+def awaited(prefix: str) -> str:
+    """The last whole line that the launcher has added to the batch."""
+    with open(f"{prefix}queued", "rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 1000))
+        return "".join(file.read().decode().split("\n")[1:-1][-1:])
 
 
 def claim(prefix: str, **facts: object) -> bool:
