@@ -136,7 +136,7 @@ class Cluster:
     def _shared_settings(self):
         return {"AuthInfo": f"socket={self.folder}/munge.sock", "SlurmUser": "root"}
 
-    def _configure(self, accounting_port, min_job_age, more_settings):
+    def _configure(self, accounting_port, min_job_age, shards, gpu_types, more_settings):
         host = socket.gethostname().partition(".")[0]
         settings = {
             **self._shared_settings(),
@@ -162,7 +162,7 @@ class Cluster:
             "SelectTypeParameters": "CR_CPU",
             "SchedulerParameters": "batch_sched_delay=0,sched_min_interval=0,bf_interval=2",
             "KillWait": 2,
-            "GresTypes": "gpu",
+            "GresTypes": "gpu,shard" if shards else "gpu",
             "MaxArraySize": 10001,
             "MaxJobCount": 50000,
             "MinJobAge": min_job_age,
@@ -180,13 +180,15 @@ class Cluster:
         lines, devices = [], []
         for node, gpus in GPUS.items():
             address = f"NodeHostname={host} NodeAddr=127.0.0.1 Port={self._new_port()}"
-            lines.append(
-                f"NodeName={node} {address} CPUs=8 RealMemory=8000" + f" Gres=gpu:{gpus}" * bool(gpus)
-            )
+            kind, shared = gpu_types.get(node), shards.get(node, 0) * gpus
+            gres = f" Gres=gpu:{f'{kind}:' if kind else ''}{gpus}" + f",shard:{shared}" * bool(shared)
+            lines.append(f"NodeName={node} {address} CPUs=8 RealMemory=8000" + gres * bool(gpus))
             for _ in range(gpus):
                 device = self.folder / f"gpu{len(devices)}"
                 device.symlink_to(os.devnull)
-                devices.append(f"NodeName={node} Name=gpu File={device}\n")
+                devices.append(f"NodeName={node} Name=gpu{f' Type={kind}' if kind else ''} File={device}\n")
+            if shared:
+                devices.append(f"NodeName={node} Name=shard Count={shared}\n")
         lines += [
             "PartitionName=cpu Nodes=n[1-3] Default=YES",
             "PartitionName=gpu-single Nodes=n1",
@@ -226,16 +228,16 @@ def require_slurm(accounting):
 
 
 @contextmanager
-def slurm_cluster(*, accounting=True, min_job_age=300, **settings):
+def slurm_cluster(*, accounting=True, min_job_age=300, shards=None, gpu_types=None, **settings):
     """Run a cluster for the length of the block. It forgets a finished job after `min_job_age` seconds, and
-    `settings` go into its slurm.conf."""
+    `settings` go into its slurm.conf. `shards` (of each GPU) and `gpu_types` are by node."""
     require_slurm(accounting)
     with ExitStack() as stack:
         # pytest's own folders are too deep for the path of a Unix socket.
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-", ignore_cleanup_errors=True))
         cluster = Cluster(Path(folder), stack)
         accounting_port = cluster._new_port() if accounting else None
-        cluster._configure(accounting_port, min_job_age, settings)
+        cluster._configure(accounting_port, min_job_age, shards or {}, gpu_types or {}, settings)
         cluster._start_munge()
         if accounting:
             cluster._start_accounting(accounting_port)

@@ -24,7 +24,8 @@ NOT_FOUND, TIMED_OUT = 127, -1000
 
 # What would change a client's output, override a job's options, or pass our own job's place on to a new one.
 _HIDDEN = re.compile(
-    r"(SLURMD?|SBATCH|SRUN|SQUEUE|SACCT|SCANCEL|SCONTROL|PMIX?|OMPI_COMM|TORCHELASTIC|SM|PREFECT_TRAINING)_.*"
+    r"(SLURMD?|SBATCH|SRUN|SQUEUE|SACCT|SCANCEL|SCONTROL|SINFO)_.*"
+    r"|(PMIX?|OMPI_COMM|TORCHELASTIC|SM|PREFECT_TRAINING)_.*"
     r"|(LOCAL_|GROUP_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|(CUDA|ROCR)_VISIBLE_DEVICES"
 )
 # Sites set defaults with the last four, which any option on the command line outranks.

@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 
 from prefect_training.errors import InvalidInput
 from prefect_training.jobs.backend import Submission
@@ -50,6 +50,7 @@ class SlurmBackend(ShellBackend):
         self._connection = connection
         self._python_in_image = python or "python3"
         self._controller = controller_behind(connection)
+        self._gpus_of = cache(self._controller.client.gpus)
         self._submitter = Submitter(files, self._controller.client)
         self._watcher = Watcher(files, self._controller, settings)
 
@@ -118,7 +119,7 @@ class SlurmBackend(ShellBackend):
 
     def _request(self, program: Program, retried: Sequence[JobState] = ()) -> Request:
         folder = str(program.on_worker(".")) if self.files.shared else self.files.root
-        return request_for(program, program.resources_after(retried), self._settings, folder)
+        return request_for(program, program.resources_after(retried), self._settings, folder, self._gpus_of)
 
     def _script(self, submission: Submission, request: Request) -> str:
         launch, program = self.launch(submission), submission.work.program

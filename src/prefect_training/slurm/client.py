@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from prefect_training.errors import InvalidInput, TrainingError, TransientError
 from prefect_training.slurm import agent, replies
-from prefect_training.slurm.replies import Row
+from prefect_training.slurm.replies import Gpus, Row
 from prefect_training.slurm.ssh import Connection
 
 # sbatch itself retries some errors for two minutes.
@@ -117,6 +118,23 @@ class Client:
             ]
             self._largest_arrays[cluster] = max(1, min(limits))
         return self._largest_arrays[cluster]
+
+    def gpus(self, cluster: str) -> list[Gpus]:
+        status, stdout, stderr = self._run(
+            ["sinfo", *_on(cluster), "--all", "--noheader", f"--format={replies.SINFO_FORMAT}"]
+        )
+        if status and (status < 0 or _PASSING.search(stderr)):
+            raise TransientError(f"Slurm's controller does not answer: {_words(stdout, stderr)}.")
+        if status:
+            raise InvalidInput(
+                f"resources.gpus: sinfo does not say how many shards a GPU has ({_words(stdout, stderr)}). "
+                "Ask for a whole GPU, or give the number in resources.options, as gres: shard:2."
+            )
+        found = replies.parse_sinfo(stdout)
+        # A site's variable outranks the controller's default.
+        if default := self._run(["printenv", "SBATCH_PARTITION"])[1].strip():
+            return [replace(gpus, is_default=gpus.partition in default.split(",")) for gpus in found]
+        return found
 
     def _change(self, verb: list[str], cluster: str, jobs: list[str], undone: Callable[[Row], bool]) -> None:
         status, stdout, stderr = self._run(command := [*verb, *jobs])

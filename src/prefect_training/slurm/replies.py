@@ -1,6 +1,7 @@
 """Reading what Slurm's commands print."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -9,6 +10,7 @@ from prefect_training.jobs.states import JobState
 
 SQUEUE_FORMAT = "%i|%T|%N|%M|%Q|%r|%j"
 SACCT_FORMAT = "JobID,State,NodeList,Elapsed,ExitCode,JobName"
+SINFO_FORMAT = "%P|%G"
 
 WAITING_FOR_A_PERSON = ("REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD")
 _STATES = {
@@ -25,6 +27,8 @@ _STATES = {
 }
 _ID = re.compile(r"(\d{1,10})(?:\+\d+|_(\d{1,7})|_\[([\d,:-]+)(?:%\d+)?\])?", re.ASCII)
 _RANGE = re.compile(r"(\d{1,7})(?:-(\d{1,7})(?::([1-9]\d{0,6}))?)?")
+# As in `gpu:a100:4(S:0,1),shard:32`.
+_GRES = re.compile(r"(?:^|,)(gpu|shard)(?::([^:,()]+))?:(\d{1,9})(?![^,(])", re.ASCII)
 _SUBMITTED = re.compile(
     r"^(?:(\d+)(?:;(\S+))?|Submitted batch job (\d+)(?: on cluster (\S+))?)[ \t\r]*$", re.MULTILINE | re.ASCII
 )
@@ -45,6 +49,16 @@ class Row:
     @property
     def state(self) -> JobState:
         return _STATES.get(self.word, JobState.RUNNING)
+
+
+@dataclass(frozen=True)
+class Gpus:
+    """What sinfo says about the GPUs of one type, on some nodes of a partition."""
+
+    partition: str
+    is_default: bool
+    type: str
+    shards_each: int
 
 
 def submitted_job(stdout: str, stderr: str) -> tuple[str, str] | None:
@@ -96,6 +110,20 @@ def parse_sacct(output: str) -> dict[str, Row]:
         (ids, Row(name, word, "" if " " in node else node, _seconds(elapsed), exit_code=_exit_code(code)))
         for ids, word, node, elapsed, code, name in _fields(output, 6)
     )
+
+
+def parse_sinfo(output: str) -> list[Gpus]:
+    found = []
+    for partition, gres in _fields(output, 2):
+        counts = Counter[tuple[str, str]]()
+        for name, kind, count in _GRES.findall(gres):
+            counts[name, kind] += int(count)
+        gpus = {kind: count for (name, kind), count in counts.items() if name == "gpu" and count}
+        for kind, count in gpus.items():
+            # Shards that have no type are spread evenly over the node's GPUs.
+            each = (kind and counts["shard", kind] // count) or counts["shard", ""] // sum(gpus.values())
+            found.append(Gpus(partition.removesuffix("*"), partition.endswith("*"), kind, each))
+    return found
 
 
 def _fields(output: str, count: int) -> Iterator[list[str]]:

@@ -3,7 +3,7 @@
 import math
 import re
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -13,7 +13,9 @@ from prefect_training.jobs.job import Job
 from prefect_training.jobs.resources import Resources
 from prefect_training.jobs.work import Program
 from prefect_training.slurm.directives import Options, long_options, script_options
+from prefect_training.slurm.replies import Gpus
 from prefect_training.slurm.settings import SlurmSettings
+from prefect_training.slurm.shards import shards_for
 from prefect_training.training.description import Training
 
 _GPU_OPTIONS = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
@@ -102,8 +104,15 @@ class Request:
         return ", ".join(f"{self.origins[n]} (--{n}={options[n]})" for n in names if n in options)
 
 
-def request_for(program: Program, resources: Resources, settings: SlurmSettings, folder: str) -> Request:
-    """`folder` is where the relative paths of a batch script's own options start."""
+def request_for(
+    program: Program,
+    resources: Resources,
+    settings: SlurmSettings,
+    folder: str,
+    gpus_of: Callable[[str], Sequence[Gpus]] = lambda cluster: (),
+) -> Request:
+    """`folder` is where the relative paths of a batch script's own options start. `gpus_of` is called only
+    for a share of a GPU."""
     job = program if isinstance(program, Job) else None
     own = [_layer_of(resources, program, "resources")]
     if job and job.groups:
@@ -121,6 +130,8 @@ def request_for(program: Program, resources: Resources, settings: SlurmSettings,
     layers = [_merged(_routed(settings, _count_gpus(layer), training), layer) for layer in own]
     if slots > 1 and len(layers) > 1:
         raise InvalidInput(f"resources.slots: {program.name} is heterogeneous, which Slurm cannot chain.")
+    gpus = sum(map(_count_gpus, layers))
+    layers = [_in_shards(layer, gpus_of) for layer in layers]
     calls_slurm = "signal" in layers[0] or (_calls_slurm(job) if job else resources.node_count > 1)
     if continues := training or slots > 1:
         limit = _minutes(str(layers[0].get("time", ("", ""))[0]))
@@ -130,7 +141,7 @@ def request_for(program: Program, resources: Resources, settings: SlurmSettings,
         layers[0].setdefault("chdir", (folder, "base_dir"))
     components = tuple(tuple((n, v) for n, (v, _) in layer.items() if v is not False) for layer in layers)
     origins = {name: origin for name, (_, origin) in layers[0].items()}
-    return Request(components, slots, continues, calls_slurm, sum(map(_count_gpus, layers)), origins)
+    return Request(components, slots, continues, calls_slurm, gpus, origins)
 
 
 def _calls_slurm(job: Job) -> bool:
@@ -146,9 +157,27 @@ def _merged(lower: _Layer, upper: _Layer) -> _Layer:
     beaten = {name for rivals in _RIVALS if upper.keys() & set(rivals) for name in rivals}
     merged = {name: entry for name, entry in lower.items() if name not in beaten}
     if "gres" in merged and upper.keys() & set(_GPU_OPTIONS):
-        others = [kind for kind in str(merged["gres"][0]).split(",") if not kind.startswith("gpu")]
+        others = [kind for kind in _listed(merged, "gres") if not kind.startswith(("gpu", "shard"))]
         merged["gres"] = (",".join(others) or False, merged["gres"][1])
     return merged | upper
+
+
+def _listed(layer: _Layer, option: str) -> list[str]:
+    return [word for word in str(layer.get(option, ("", ""))[0] or "").split(",") if word]
+
+
+def _in_shards(layer: _Layer, gpus_of: Callable[[str], Sequence[Gpus]]) -> _Layer:
+    """A share counts as one GPU until the partition is chosen, which says how many shards it is."""
+    asked, origin = layer.get("gpus-per-node", ("", ""))
+    if not (share := re.fullmatch(r"(?:(.+):)?(0\.\d+)", str(asked))):
+        return layer
+    rest = {name: entry for name, entry in layer.items() if name != "gpus-per-node"}
+    gres = _listed(layer, "gres")
+    if any(kind.startswith("shard") for kind in gres):
+        return rest
+    cluster = gpus_of(",".join(_listed(layer, "clusters")))
+    shards = shards_for(float(share[2]), share[1] or "", _listed(layer, "partition"), cluster, origin)
+    return rest | {"gres": (",".join([*gres, shards]), origin)}
 
 
 def _layer_of(resources: Resources, program: Program, prefix: str) -> _Layer:
