@@ -168,6 +168,12 @@ def test_usual_quotas_and_unknown_instances_are_warnings(aws, search):
     assert "retiring ml.p3" in planned(aws, search(), instance_type="ml.p3.2xlarge")[0]
 
 
+def test_a_trial_that_asks_for_a_share_gets_a_whole_gpu(aws, search):
+    _, request = planned(aws, search({"resources": {"gpus": 0.25}}, max_parallel=None), instance_type=None)
+    assert request["TrainingJobDefinition"]["ResourceConfig"]["InstanceType"] == "ml.g5.2xlarge"
+    assert request["HyperParameterTuningJobConfig"]["ResourceLimits"]["MaxParallelTrainingJobs"] == 1
+
+
 def test_the_sdk_gives_the_image_for_the_region_and_the_instance(aws, search):
     _, request = planned(aws, search({"resources": {"gpus": 1}}), image=None, pytorch_version="2.8")
     image = request["TrainingJobDefinition"]["AlgorithmSpecification"]["TrainingImage"]
@@ -180,6 +186,7 @@ def test_the_sdk_gives_the_image_for_the_region_and_the_instance(aws, search):
     [
         *[(0, 1, "ml.m5.xlarge"), (0, 20, "ml.m5.2xlarge"), (0, 5000, "ml.m5.4xlarge")],
         *[
+            (0.25, 1, "ml.g5.2xlarge"),
             (1, 1, "ml.g5.2xlarge"),
             (1, 700, "ml.g5.8xlarge"),
             (2, 1, "ml.g5.12xlarge"),

@@ -100,7 +100,7 @@ def tuning_request(
             },
             ResourceLimits=given(
                 MaxNumberOfTrainingJobs=trials,
-                MaxParallelTrainingJobs=min(tuning.max_parallel, trials),
+                MaxParallelTrainingJobs=min(tuning.max_parallel or 1, trials),
                 MaxRuntimeInSeconds=time_left,
             ),
             ParameterRanges=parameter_ranges(tuning.space, grid=tuning.strategy == "grid"),

@@ -4,7 +4,7 @@ import math
 import os
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from prefect_training.jobs.description import Text
 from prefect_training.jobs.units import Duration
@@ -59,7 +59,13 @@ class Tuning(Work):
         title="Time budget",
         description="Such as 2h or 11:00:00. Trials still running then are stopped.",
     )
-    max_parallel: int = Field(1, ge=1, title="Parallel trials")
+    max_parallel: int | None = Field(
+        None,
+        ge=1,
+        validate_default=True,
+        title="Parallel trials",
+        description="One if unset, but trials that ask for a share of a GPU fill a local machine's GPUs.",
+    )
     seed: int | None = Field(
         None, ge=0, lt=2**31, title="Seed", description="Makes the suggestions repeatable."
     )
@@ -78,6 +84,12 @@ class Tuning(Work):
     labels: Words = Field(
         (), title="Labels", description="Words for the job's name, such as the data and the algorithm."
     )
+
+    @field_validator("max_parallel")
+    @classmethod
+    def _one_unless_gpus_are_shared(cls, given: int | None, info: ValidationInfo) -> int | None:
+        training = info.data.get("training")
+        return given or (None if training and training.resources.gpu_share else 1)
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:

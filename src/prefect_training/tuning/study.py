@@ -44,6 +44,7 @@ class Study:
         self._tuning = tuning
         self._backend = backend
         self._run = run
+        self._parallel = tuning.max_parallel or backend.default_parallel(tuning.training.resources)
         self._identity = identify(tuning, run.scope, backend.place)
         self._id = label(tuning.title, self._identity)
         self._supervisor = Supervisor(backend, run, narrate=False, is_useful=self._has_a_value)
@@ -143,7 +144,7 @@ class Study:
         )
 
     def _start_trials(self) -> bool:
-        while len(self._params) - len(self._told) < self._tuning.max_parallel and self._wants_more():
+        while len(self._params) - len(self._told) < self._parallel and self._wants_more():
             self._params.append(self._search.suggest(len(self._params)))
         numbers = [n for n in range(len(self._params)) if n not in self._told and n not in self._jobs]
         if not numbers:
@@ -153,7 +154,7 @@ class Study:
         jobs = self._supervisor.attach(
             [self._training(number, self._params[number]) for number in numbers],
             [self._identity_of(number) for number in numbers],
-            max_parallel=self._tuning.max_parallel,
+            max_parallel=self._parallel,
         )
         for number, job in zip(numbers, jobs, strict=True):
             self._running[number] = self._follow(number, job)

@@ -78,11 +78,12 @@ def describe_choices(tuning: Tuning) -> dict[str, str]:
     training = tuning.training
     choices = {name: at.values for name, at in tuning.space.items() if isinstance(at, Categorical)}
     time_budget = f", for at most {format_duration(tuning.max_time)}" if tuning.max_time else ""
+    parallel = tuning.max_parallel or "1 (locally, as many as the GPUs hold)"
     return {
         **describe_program(training, choices),
         "Objective": f"{tuning.direction} {tuning.objective}",
         "Strategy": tuning.strategy + ("" if tuning.seed is None else f", seed {tuning.seed}"),
-        "Budget": f"{tuning.trial_budget} trials, {tuning.max_parallel} at a time{time_budget}",
+        "Budget": f"{tuning.trial_budget} trials, {parallel} at a time{time_budget}",
         "Space": "\n".join(f"{name}: {describe_range(values)}" for name, values in tuning.space.items()),
         "GPUs": f"{gpus} a node"
         if (gpus := training.resources.gpus)
