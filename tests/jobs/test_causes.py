@@ -41,8 +41,7 @@ def traceback(last, prefix=""):
         ("loading\nthe batch is too large\nprefect-training: metric a=1 last=1\n", "the batch is too large"),
         ("bad token s3cr3t-value\n", "bad token ***"),
         (
-            "bad data\n"
-            "2026-01-01 10:00:00,000 sagemaker-training-toolkit ERROR Reporting training FAILURE\nError: ours",
+            "bad data\n10:00:00,000 sagemaker-training-toolkit ERROR Reporting training FAILURE\nError: ours",
             "bad data",
         ),
         ("", ""),
