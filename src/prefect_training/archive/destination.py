@@ -24,12 +24,19 @@ def remove_tree(folder: str) -> None:
         shutil.rmtree(folder)
 
 
+def keep_records_beside(folder: str) -> None:
+    """For a new destination of ours. A loader such as ImageFolder would take the records for a class."""
+    root = os.path.realpath(folder)
+    if not os.path.isdir(os.path.join(root, STATE)):
+        os.makedirs(root + STATE, exist_ok=True)
+
+
 class Destination:
     """One set of sources in one folder. Other sets may share the folder, each with a record of its own."""
 
     def __init__(self, root: str, key: str) -> None:
         self.root = root
-        self.state = os.path.join(root, STATE)
+        self.state = root + STATE if os.path.isdir(root + STATE) else os.path.join(root, STATE)
         self.record = os.path.join(self.state, f"{key}.json")
         self.downloads = os.path.join(self.state, "downloads", key)
         self.staging = os.path.join(self.state, "staging")
@@ -40,6 +47,7 @@ class Destination:
     @contextmanager
     def locked(self, report: Report) -> Iterator[None]:
         """The system frees the lock when its holder dies, so there is never a stale one to break."""
+        os.makedirs(self.root, exist_ok=True)
         os.makedirs(self.state, exist_ok=True)
         with open(os.path.join(self.state, "lock"), "a") as lock:
             while True:

@@ -223,6 +223,25 @@ class S3Object(Download):
         response = self.client.get_object(Bucket=self.bucket, Key=self.key, IfMatch=self.validator, **rest)
         return response["Body"], start
 
+    def contents(self) -> dict[str, Download]:
+        """This object by its name, or else all in the folder of that name, by their paths within it."""
+        with self.explained():
+            first = self.client.list_objects_v2(Bucket=self.bucket, Prefix=self.key, MaxKeys=1)
+            items, prefix = first.get("Contents", []), self.key[: self.key.rfind("/") + 1]
+            if prefix == self.key or [item["Key"] for item in items] != [self.key]:
+                prefix = f"{self.key.rstrip('/')}/".lstrip("/")
+                pages = self.client.get_paginator("list_objects_v2").paginate(
+                    Bucket=self.bucket, Prefix=prefix
+                )
+                items = [item for page in pages for item in page.get("Contents", [])]
+        found: dict[str, Download] = {}
+        for item in items:
+            if not item["Key"].endswith("/"):
+                source = S3Object(f"s3://{self.bucket}/{item['Key']}", self.client)
+                source.size, source.validator = item["Size"], item["ETag"]
+                found[item["Key"][len(prefix) :]] = source
+        return found
+
     def archives_below(self) -> list[Source]:
         prefix = f"{self.key.rstrip('/')}/".lstrip("/")
         pages = self.client.get_paginator("list_objects_v2")
@@ -233,11 +252,8 @@ class S3Object(Download):
         return [S3Object(uri, self.client) for uri in uris]
 
 
-def remote_sources(uri: str, s3_client: Any) -> list[Source]:
-    scheme = uri.partition("://")[0].lower()
-    if scheme in ("http", "https"):
-        return [WebFile(uri)]
-    if scheme != "s3":
+def s3_object(uri: str, s3_client: Any) -> S3Object:
+    if (scheme := uri.partition("://")[0].lower()) != "s3":
         raise InvalidInput(f"{scheme}:// is not supported. Give a path, or an s3:// or https:// URI.")
     if s3_client is None:
         try:
@@ -245,7 +261,13 @@ def remote_sources(uri: str, s3_client: Any) -> list[Source]:
         except ImportError:
             raise InvalidInput(f"Reading {uri} needs boto3. Run `pip install boto3`.") from None
         s3_client = boto3.Session().client("s3")
-    source = S3Object(uri, s3_client)
+    return S3Object(uri, s3_client)
+
+
+def remote_sources(uri: str, s3_client: Any) -> list[Source]:
+    if uri.lower().startswith(("http://", "https://")):
+        return [WebFile(uri)]
+    source = s3_object(uri, s3_client)
     if is_archive_name(source.key.rpartition("/")[2]):
         return [source]
     if below := patiently(source.archives_below):

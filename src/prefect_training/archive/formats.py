@@ -8,8 +8,10 @@ from typing import BinaryIO
 
 from prefect_training.archive.members import BadArchive, Reader, cut_short, damaged
 from prefect_training.archive.safety import Limits
+from prefect_training.archive.sources import is_archive_name
 from prefect_training.archive.tar_headers import BLOCK, ZEROS, is_header
 from prefect_training.archive.tars import CompressedTar, PlainTar
+from prefect_training.errors import InvalidInput
 
 COMPRESSIONS = {
     b"\x1f\x8b": "gzip",
@@ -27,6 +29,28 @@ IMPOSTORS = {
     b"7z\xbc\xaf": "a 7z archive, which is not supported. Pack it as a tar or a zip",
     b"rar!": "a RAR archive, which is not supported. Pack it as a tar or a zip",
 }
+
+
+def name_may_hide_archive(name: str) -> bool:
+    """Whether only the content can tell. Other extensions are believed: .npz, .pt and .xlsx are zips too."""
+    return bool(re.fullmatch(r"\.?[^.]*(\.(gz|bz2|xz|zst))?|.*\.(\d+|php|aspx?|cgi|download)", name, re.I))
+
+
+def is_archive(path: str) -> bool:
+    """Whether a file is meant to be unpacked."""
+    name = os.path.basename(path)
+    if not os.path.isfile(path) or not name_may_hide_archive(name):
+        return is_archive_name(name) and os.path.isfile(path)
+    try:
+        with open(path, "rb") as file:
+            # A zip that was cut short has no index, and unpacking will say so.
+            if is_archive_name(name) or os.pread(file.fileno(), 4, 0) == b"PK\3\4":
+                return True
+            return any(open_reader(path, file, Limits()).members())
+    except InvalidInput:
+        return False
+    except OSError as error:
+        raise InvalidInput(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
 
 
 def open_reader(name: str, file: BinaryIO, limits: Limits) -> Reader:

@@ -74,6 +74,8 @@ def is_as_recorded(found: os.stat_result, entry: tuple[str, int, int]) -> bool:
 
 def find_damage(root: str, entries: Entries) -> set[str]:
     """The paths that are gone or changed, with everything below a folder that is."""
+    if not os.path.isdir(root):
+        return set(entries)
     damage: set[str] = set()
     fd = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
     try:
