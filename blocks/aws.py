@@ -52,7 +52,7 @@ class SageMaker(Compute, Settings):
             log = get_run_logger()
         except MissingContextError:
             log = get_logger("prefect_training")
-        return SageMakerBackend(self, self._session(), log)
+        return self._with_awaited_data(SageMakerBackend(self, self._session(), log))
 
     def plan_tuning(self, tuning: Tuning | Mapping[str, Any], run: Run) -> str:
         from prefect_training.sagemaker.search import Search
@@ -70,6 +70,24 @@ class SageMaker(Compute, Settings):
         from prefect_training.sagemaker.results import find_job, read_history
 
         return read_history(find_job(self.backend().aws, name)).result
+
+    def _with_awaited_data(self, backend: SageMakerBackend) -> SageMakerBackend:
+        from prefect_training.sagemaker.s3 import Data
+
+        look = backend.files.look
+
+        def foresee(location: str) -> Data | None:
+            source = self._awaited.get(location, location)
+            if source == location or source.startswith("s3://"):
+                return look(location)
+            # Only what the worker has already tells its size.
+            sizes = found.sizes if "://" not in source and (found := look(source)) else {}
+            name = location.rpartition("/")[2]
+            return Data(location, {name: sum(sizes.values())} if name else sizes, location)
+
+        if self._awaited:
+            backend.files.look = foresee  # type: ignore[method-assign]
+        return backend
 
     def _session(self) -> Session:
         from prefect_training.sagemaker.aws import explained, new_session

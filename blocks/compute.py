@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 from urllib.parse import urlsplit
 
 from prefect.blocks.core import Block
 from prefect.settings import get_current_settings
-from pydantic import ConfigDict, Field, HttpUrl, model_validator
+from pydantic import ConfigDict, Field, HttpUrl, PrivateAttr, model_validator
 
 from prefect_training.errors import InvalidInput
 from prefect_training.jobs.description import unknown_field
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from prefect_training.tuning.result import TuningResult
     from prefect_training.tuning.study import Study
 
+Shell = TypeVar("Shell", bound="ShellBackend")
+
 
 class Compute(Block, ABC):
     """A place where work runs. Its methods serve the tasks; programs call the tasks."""
@@ -34,6 +36,7 @@ class Compute(Block, ABC):
 
     # Fields that lead the block's form. The rest follow as they were declared.
     first_in_form: ClassVar[tuple[str, ...]] = ()
+    _awaited: dict[str, str] = PrivateAttr(default_factory=dict)
 
     @classmethod
     def model_json_schema(cls, *args: Any, **kwargs: Any) -> Schema:
@@ -55,6 +58,12 @@ class Compute(Block, ABC):
             if name not in cls.model_fields and name != "block_type_slug" and not name.startswith("_"):
                 raise unknown_field(name, cls.model_fields)
         return given
+
+    def awaiting(self, data: Mapping[str, str]) -> Self:
+        """A copy to check and plan with before the data is prepared: each coming location, and its source."""
+        planner = self.model_copy()
+        planner._awaited = dict(data)
+        return planner
 
     @abstractmethod
     def backend(self) -> Backend:
@@ -109,6 +118,12 @@ class ShellCompute(Compute, ABC):
         from prefect_training.tuning.ledger import Ledger
 
         return Ledger(self.backend().files, name).result()
+
+    def _with_awaited_data(self, backend: Shell) -> Shell:
+        if self._awaited:
+            stamp = backend.files.stamp
+            backend.files.stamp = lambda at: "" if at in self._awaited else stamp(at)  # type: ignore[assignment]
+        return backend
 
     def _study(self, tuning: Tuning | Mapping[str, Any], run: Run) -> Study:
         from prefect_training.tuning.description import Tuning

@@ -53,10 +53,11 @@ class LocalMachine(ShellCompute):
     def backend(self) -> LocalBackend:
         from prefect_training.local.backend import LocalBackend
 
-        return LocalBackend(
+        backend = LocalBackend(
             self.work_dir or str(get_current_settings().home / "training"),
             python=self.python,
             setup=self.setup,
             max_jobs=self.max_jobs,
             gpus=self.gpus,
         )
+        return self._with_awaited_data(backend)

@@ -54,7 +54,7 @@ class SlurmCluster(ShellCompute, SlurmSettings):
     def backend(self) -> SlurmBackend:
         from prefect_training.slurm.backend import SlurmBackend
 
-        return SlurmBackend(self, self.python, self.setup)
+        return self._with_awaited_data(SlurmBackend(self, self.python, self.setup))
 
     def plan_tuning(self, tuning: Tuning, run: Run) -> str:
         return ShellCompute.plan_tuning(self._for_trials(), tuning, run)
