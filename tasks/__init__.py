@@ -7,6 +7,7 @@ from prefect_training.tasks.benchmarks import (
     plot_benchmarks,
 )
 from prefect_training.tasks.coco import prepare_coco, unarchive
+from prefect_training.tasks.data import prepare_data
 from prefect_training.tasks.jobs import cancel_job, run_job, run_jobs, submit_job, wait_for_job
 from prefect_training.tasks.training import download_model, train
 from prefect_training.tasks.training_report import report_training
@@ -22,6 +23,7 @@ __all__ = [
     "measure_cluster",
     "plot_benchmarks",
     "prepare_coco",
+    "prepare_data",
     "report_training",
     "report_tuning",
     "run_job",

@@ -61,8 +61,8 @@ def unarchive(
             f"{backend.label} keeps no folder between jobs, so each job unpacks its own data. "
             "Pass the archive as the training's data, or leave compute out to unpack on the worker."
         )
-    answer = _answer(plan_request(backend, sources, destination, sha256, limits), backend, run, resources)
-    result = Unpacked(**answer)._replace(path=Path(answer["path"]), warnings=tuple(answer["warnings"]))
+    found = answer(plan_request(backend, sources, destination, sha256, limits), backend, run, resources)
+    result = Unpacked(**found)._replace(path=Path(found["path"]), warnings=tuple(found["warnings"]))
     for warning in result.warnings:
         run.log.warning(warning)
     run.log.info(str(result))
@@ -99,8 +99,12 @@ def prepare_coco(
     backend, run = (compute or LocalMachine()).backend(), current_run(key)
     request = plan_request(backend, data, destination, sha256, limits)._replace(check=True, deep=deep)
     if backend.unpacks_in_job:
-        return _check_and_stage(request, backend, run, output)
-    report = Report.from_json(_answer(request, backend, run, resources))
+        return check_and_stage(request, backend, run, output)
+    return show_check(Report.from_json(answer(request, backend, run, resources)), backend, run, output)
+
+
+def show_check(report: Report, backend: Backend, run: Run, output: str | Path | None) -> CocoDataset:
+    """Show what a check on the compute found, and then raise its errors."""
     _show(report, backend.files.read([sample["image"] for sample in report.samples]), run, output)
     return CocoDataset.from_report(report)
 
@@ -124,16 +128,16 @@ def plan_request(
     return make_request(backend, data, destination, sha256, limits, get_current_settings().home / "training")
 
 
-def _answer(request: Request, backend: Backend, run: Run, resources: Resources | None) -> dict[str, Any]:
+def answer(request: Request, backend: Backend, run: Run, resources: Resources | None) -> dict[str, Any]:
     if resources or not backend.files.shared:
         return answer_in_job(request, backend, run, resources)
     if request.destination.startswith(f"{backend.files.root}/"):
         make_ignored_folder(Path(backend.files.root))
-    with _progress(run) as report:
+    with shown_progress(run) as report:
         return request.answer(report)
 
 
-def _check_and_stage(request: Request, backend: Backend, run: Run, output: str | Path | None) -> CocoDataset:
+def check_and_stage(request: Request, backend: Backend, run: Run, output: str | Path | None) -> CocoDataset:
     """Each job will unpack its own copy, so the check is made on the worker and the archive is sent whole."""
     if len(request.sources) > 1:
         raise InvalidInput(f"{backend.label} takes its data from one place. Put the archives in one folder.")
@@ -149,7 +153,7 @@ def _check_and_stage(request: Request, backend: Backend, run: Run, output: str |
     path = Path(location)
     if path.is_file() and path.suffix.lower() != ".json" and not is_archive_name(path.name):
         raise InvalidInput(f"{backend.label} jobs know an archive by its name. End {path} in .tar or .zip.")
-    with _progress(run) as show_progress:
+    with shown_progress(run) as show_progress:
         if is_remote(location):
             location = download(location, f"{request.destination}-archives", show_progress)
         report = Report.from_json(request._replace(sources=[location]).answer(show_progress))
@@ -160,7 +164,7 @@ def _check_and_stage(request: Request, backend: Backend, run: Run, output: str |
 
 
 @contextmanager
-def _progress(run: Run) -> Iterator[progress.Report]:
+def shown_progress(run: Run) -> Iterator[progress.Report]:
     """Shows progress on the run's page, and as a bar on a terminal or else in the log."""
     artifact = ProgressBar()
     with ExitStack() as stack:

@@ -5,6 +5,7 @@ TYPE_CHECKING = False  # Importing `typing` would double the cost of importing t
 if TYPE_CHECKING:
     from prefect_training.coco.check import InvalidDataset as InvalidDataset
     from prefect_training.coco.dataset import CocoDataset as CocoDataset
+    from prefect_training.coco.dataset import Dataset as Dataset
     from prefect_training.errors import InvalidInput as InvalidInput
     from prefect_training.errors import TrainingError as TrainingError
     from prefect_training.errors import TransientError as TransientError
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from prefect_training.jobs.states import JobResult as JobResult
     from prefect_training.jobs.states import JobState as JobState
     from prefect_training.jobs.tracked import JobHandle as JobHandle
+    from prefect_training.tasks.data import prepare_data as prepare_data
     from prefect_training.training.description import Training as Training
     from prefect_training.training.metric import Metric as Metric
     from prefect_training.training.model import Model as Model
@@ -33,7 +35,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "coco.check": ["InvalidDataset"],
-    "coco.dataset": ["CocoDataset"],
+    "coco.dataset": ["CocoDataset", "Dataset"],
     "errors": ["InvalidInput", "TrainingError", "TransientError"],
     "jobs.failures": ["JobFailed", "StaleResult", "WaitTimedOut"],
     "jobs.job": ["Job", "Ranks"],
@@ -41,6 +43,7 @@ _EXPORTS = {
     "jobs.retry": ["RetryPolicy"],
     "jobs.states": ["JobResult", "JobState"],
     "jobs.tracked": ["JobHandle"],
+    "tasks.data": ["prepare_data"],
     "training.description": ["Training"],
     "training.metric": ["Metric"],
     "training.model": ["Model", "NoModel"],

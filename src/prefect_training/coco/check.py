@@ -52,14 +52,18 @@ class Report(NamedTuple):
             raise InvalidDataset(f"The COCO data set in {self.root} cannot be trained on:{listed}")
 
 
+def root_of(path: str | os.PathLike[str], splits: list[SplitFiles]) -> str:
+    """Given only the annotations, the root is the folder that also holds the images."""
+    root = Path(os.path.abspath(os.path.expanduser(path)))
+    folders = [root.parent if root.is_file() else root, *(s.images for s in splits if s.images.is_dir())]
+    return os.path.commonpath(folders)
+
+
 def check_coco(path: str | os.PathLike[str], *, deep: bool = False) -> Report:
     """Check a folder or one annotation file, writing nothing. `deep` also decodes every image."""
     splits, files = find_splits(path), ImageFiles(deep)
-    root = Path(os.path.abspath(os.path.expanduser(path)))
-    # Given only the annotations, the root is the folder that also holds the images.
-    folders = [root.parent if root.is_file() else root, *(s.images for s in splits if s.images.is_dir())]
-    root = Path(os.path.commonpath(folders))
-    report = Report(str(root), [], [], [], [], [])
+    root = root_of(path, splits)
+    report = Report(root, [], [], [], [], [])
     if not splits:
         report.errors.append(
             f"There is no COCO annotation file in {root}. Expected annotations/instances_<split>.json, "

@@ -1,4 +1,4 @@
-"""The typed result of `prepare_coco`."""
+"""The typed results of `prepare_coco` and `prepare_data`."""
 
 from pathlib import Path
 from typing import Literal, Self
@@ -60,3 +60,12 @@ class CocoDataset(BaseModel):
             have = ", ".join(f"{split.name} ({split.kind})" for split in self.splits) or "none"
             raise InvalidInput(f"{len(found)} {kind} splits match {name!r}. The splits are: {have}.")
         return found[0]
+
+
+class Dataset(BaseModel):
+    """Data of any kind that is ready on the compute."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    location: str = Field(description="What a training job's data channel should point at.")
+    coco: CocoDataset | None = Field(None, description="What the check found, if it was checked as COCO.")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from prefect_training.archive import BadArchive, Limits, NoSpace, unarchive
 from prefect_training.archive.progress import Report, shown_on
-from prefect_training.coco.prepare import prepare
+from prefect_training.coco.prepare import prepare, prepare_any
 from prefect_training.errors import InvalidInput, TrainingError, TransientError, explained_exit
 
 FORMAT = 1
@@ -24,20 +24,26 @@ class Request(NamedTuple):
     destination: str
     sha256: str | dict[str, str] | None
     limits: Limits
-    check: bool = False
+    # None is for data of any kind, which is checked if it turns out to be COCO.
+    check: bool | None = False
     deep: bool = False
+    any_kind: bool = False
 
     def to_json(self) -> bytes:
-        return json.dumps({"format": FORMAT, **self._asdict()}).encode()
+        # These bytes are part of the job's identity, so the later field is left out at its default.
+        fields = {name: value for name, value in self._asdict().items() if name != "any_kind" or value}
+        return json.dumps({"format": FORMAT, **fields}).encode()
 
     def answer(self, progress: Report) -> dict[str, Any]:
-        """The fields of a `Report` if a check was asked for, else those of an `Unpacked`."""
+        """For COCO or archives alone, the fields of a `Report` if checked, else those of an `Unpacked`."""
         options: dict[str, Any] = {
             "sha256": self.sha256,
             "limits": Limits(*self.limits),
             "known_as": self.known_as,
             "progress": progress,
         }
+        if self.any_kind:
+            return prepare_any(self.sources[0], self.destination, self.check, **options)
         if self.check:
             return prepare(self.sources, self.destination, deep=self.deep, **options).to_json()
         return unarchive(self.sources, self.destination, **options)._asdict()
@@ -60,7 +66,7 @@ def main(request_file: str) -> None:
         fields = json.load(file)
     try:
         with shown_on(sys.stderr) as progress:
-            answer = Request(*(fields[name] for name in Request._fields)).answer(progress)
+            answer = Request(*(fields[name] for name in Request._fields if name in fields)).answer(progress)
     except TrainingError as error:
         save(error=type(error).__name__, message=str(error))
         raise

@@ -64,7 +64,7 @@ def answer_in_job(
     # A retry meets the job whose answer nobody has read. An answer serves once: files can vanish after it.
     turn = sum(name.startswith("read-") for name in files.names(folder))
     job = Job(
-        name="prepare-coco" if request.check else "unarchive",
+        name="prepare-data" if request.any_kind else "prepare-coco" if request.check else "unarchive",
         command=("python", "-m", "prefect_training.coco.job", f"{folder}/request.json"),
         env={"PREFECT_TRAINING_TURN": str(turn)},
         resources=resources or Resources(nodes=1, gpus=0),
