@@ -11,17 +11,11 @@ from prefect_training.blocks.compute import Compute
 from prefect_training.errors import InvalidInput
 from prefect_training.flows.common import DryRun, Key, Output, aligned, begin, summarise
 from prefect_training.flows.configs import read_config
-from prefect_training.flows.inputs import (
-    EXAMPLE,
-    Data,
-    choose_data,
-    data_to_plan_with,
-    describe_data,
-)
+from prefect_training.flows.inputs import EXAMPLE, CheckCoco, Data, DataFlags, Inputs, parse_data
 from prefect_training.flows.naming import named_after
 from prefect_training.jobs.config import located_in, validated
 from prefect_training.jobs.forms import form_field
-from prefect_training.tasks import download_best_model, prepare_coco, report_tuning, tune
+from prefect_training.tasks import download_best_model, report_tuning, tune
 from prefect_training.tasks.command_line import run_command
 from prefect_training.tasks.runs import current_run
 from prefect_training.training.model import Model, NoModel
@@ -51,18 +45,19 @@ def hpo(
     max_trials: MaxTrials = None,
     key: Key = None,
     dry_run: DryRun = False,
+    check_coco: CheckCoco = None,
 ) -> TuningResult | None:
-    """Unpack and check a COCO data set, tune a script on it, fetch the best model and plot the results."""
-    tuning, block = choose_tuning(tuning, config, max_trials, data, output), load_compute(compute)
+    """Prepare the data, tune a script on it, fetch the best model and plot the results."""
+    tuning, block = choose_tuning(tuning, config, max_trials, output), load_compute(compute)
+    inputs = Inputs(tuning.training, data, block, check_coco)
     if dry_run:
-        current_run().log.info(plan(tuning, data, block, key))
+        current_run().log.info(plan(tuning, inputs, key))
         return None
-    block.backend().check(tuning)
+    inputs.planner.backend().check(inputs.planned(tuning))
     folder = begin("hpo", key, output, block)
     summarise("The search:", describe_choices(tuning))
-    data, note = choose_data(data, tuning.training)
-    if data:
-        tuning = tuning.on(prepare_coco(data, compute=block))
+    inputs.prepare(key)
+    tuning, note = inputs.prepared(tuning), inputs.note
     result, model = tune_or_report(tuning, block, key, folder, note), None
     try:
         with suppress(NoModel):
@@ -114,13 +109,12 @@ def outcome(result: TuningResult, model: Model | None, folder: Path) -> dict[str
     }
 
 
-def plan(tuning: Tuning, data: str | None, compute: Compute, key: str | None) -> str:
+def plan(tuning: Tuning, inputs: Inputs, key: str | None) -> str:
+    tuning, compute = inputs.planned(tuning), inputs.planner
     choices = describe_choices(tuning) | {
-        "Data": describe_data(data, tuning.training),
+        "Data": inputs.describe(),
         "Compute": f"{compute.get_block_type_name()}, in {compute.backend().files.root}",
     }
-    if location := data_to_plan_with(data, compute.backend()):
-        tuning = tuning.on(location)
     request = compute.plan_tuning(tuning, current_run(key))
     return f"Dry run: nothing was started.\n{aligned(choices)}\n\n{request}"
 
@@ -128,30 +122,33 @@ def plan(tuning: Tuning, data: str | None, compute: Compute, key: str | None) ->
 def command(
     *,
     config: str | None = None,
-    data: str | None = None,
+    data: DataFlags = None,
     compute: str | None = None,
     max_trials: int | None = None,
     key: str | None = None,
     output: str | None = None,
     dry_run: bool = False,
+    check_coco: bool | None = None,
 ) -> None:
     """Tune a training script, fetch the best model and plot the results.
 
     Args:
         config: A YAML file with your script and search space. The example if unset.
-        data: A COCO-format archive, folder or URI. Drawn shapes if unset.
+        data: A folder, file, archive or URI. Repeat it as NAME=LOCATION for several channels.
         compute: A saved block, as slurm-cluster/NAME or sagemaker/NAME. This machine if unset.
         max_trials: Overrides the config's budget.
         key: Resumes the search that has this key, or starts it.
         output: The folder for results. A new one under outputs/ if unset.
         dry_run: Show the choices and start nothing.
+        check_coco: Check the data as COCO. If unset, it is checked when it looks like COCO.
     """
     # A mistake in the config is refused before Prefect's server has to start.
-    tuning = choose_tuning(None, config, max_trials, data, output)
+    tuning = choose_tuning(None, config, max_trials, output)
+    channels = parse_data(data, tuning.training)
     if dry_run:
-        print(plan(tuning, data, load_compute(compute), key))
+        print(plan(tuning, Inputs(tuning.training, channels, load_compute(compute), check_coco), key))
     else:
-        hpo(data=data, compute=compute, output=output, config=config, max_trials=max_trials, key=key)
+        hpo(None, channels, compute, output, config, max_trials, key, check_coco=check_coco)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -1,55 +1,217 @@
 """What a training flow starts from: the user's script and data, or the example and its drawn shapes."""
 
+import os
+import re
+from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
+from cyclopts import Parameter
 from prefect.settings import get_current_settings
+from pydantic import Field
 
 import prefect_training
-from prefect_training.archive.sources import is_remote, normalised, without_secrets
-from prefect_training.jobs.backend import Backend
+from prefect_training.archive.sources import is_archive_name, without_secrets
+from prefect_training.blocks.compute import Compute
+from prefect_training.coco.dataset import CocoDataset, Dataset
+from prefect_training.coco.forecast import Forecast
+from prefect_training.errors import InvalidInput
 from prefect_training.jobs.forms import form_field
+from prefect_training.tasks.data import plan_data, prepare_data
 from prefect_training.tasks.runs import current_run
 from prefect_training.training.description import Training
+from prefect_training.tuning.description import Tuning
 
 EXAMPLE = Path(prefect_training.__file__).parent / "example"
 SYNTHETIC = "The data is synthetic: drawn shapes in COCO's format. Pass --data to use your own."
 
 Data = Annotated[
-    str | None,
+    str | dict[str, str] | None,
     form_field(
         title="Data",
-        description="A COCO archive, folder or URI. If unset: the training's channels, or drawn shapes.",
+        description="A folder, file, archive or URI, or several by channel name. The config's own if unset.",
     ),
 ]
+CheckCoco = Annotated[
+    Annotated[bool, Field(title="On or off")] | None,
+    form_field(title="Check as COCO", description="If unset, data is checked when it looks like COCO."),
+]
+DataFlags = Annotated[list[str] | None, Parameter(negative=())]
+Work = TypeVar("Work", Training, Tuning)
 
 
-def describe_data(data: str | None, training: Training) -> str:
-    return ", ".join(map(without_secrets, [data] if data else training.data.values())) or SYNTHETIC
+def parse_data(flags: list[str] | str | None, training: Training) -> Data:
+    """The flow's `data`, from each `--data [NAME=]LOCATION`."""
+    flags = [flags] if isinstance(flags, str) else [flag for flag in flags or () if flag]
+    channels: dict[str, str] = {}
+    for flag in flags:
+        name, equals, location = flag.partition("=")
+        if not equals or "/" in name or os.path.lexists(flag):
+            if len(flags) == 1:
+                return flag
+            name, location = training.channel, flag
+        if name in channels:
+            raise InvalidInput(
+                f"--data fills the channel {name!r} twice. Name each, as --data NAME=LOCATION."
+            )
+        channels[name] = location
+    return _check_channels(channels, training) or None
 
 
-def choose_data(data: str | None, training: Training) -> tuple[str | None, str]:
-    """The data set to prepare, if any, and a note for the report."""
-    if data or training.data:
-        return data, f"Data: {describe_data(data, training)}"
-    return drawn_shapes(), SYNTHETIC
+class Inputs:
+    """A run's data channels: first as they are planned, and then as they were prepared."""
+
+    def __init__(
+        self,
+        training: Training,
+        data: Data,
+        compute: Compute,
+        check_coco: bool | None = None,
+        prepare: bool = True,
+    ) -> None:
+        self._training, self._compute = training, compute
+        self._check_coco, self._prepare = check_coco, prepare
+        given = {training.channel: data} if data and isinstance(data, str) else data or {}
+        self._given = _check_channels(given, training)
+        self._synthetic = not (given or training.data) and _runs_the_example(training)
+        if self._synthetic:
+            self._given = {training.channel: _shapes_archive()}
+        self._own = {name: at for name, at in training.input_locations().items() if name not in self._given}
+        if check_coco and not (self._own or self._given):
+            raise InvalidInput("--check-coco has no data to check. Pass --data, or leave it out.")
+        self._datasets: dict[str, Dataset] = {}
+
+    @property
+    def note(self) -> str:
+        """For the report."""
+        if self._synthetic:
+            return SYNTHETIC
+        channels = self._training.data | self._given
+        named = channels.keys() != {self._training.channel}
+        listed = ", ".join(f"{name}=" * named + without_secrets(at) for name, at in channels.items())
+        return listed and f"Data: {listed}"
+
+    def describe(self) -> str:
+        """For the dry run."""
+        lines = [SYNTHETIC] * self._synthetic
+        for name, at in (self._own | self._given).items():
+            steps = self._plans[name].steps if name in self._plans else ""
+            lines.append(f"{name}: {without_secrets(at)}, {steps or 'used as it is'}")
+        return "\n".join(lines) or "none"
+
+    @cached_property
+    def planner(self) -> Compute:
+        """The compute to check and plan with, which takes the data to be where it is going to be."""
+        sources = self._own | self._given
+        return self._compute.awaiting({p.location: sources[n] for n, p in self._plans.items() if p.steps})
+
+    def planned(self, work: Work) -> Work:
+        return self._filled(work, {name: plan.location for name, plan in self._plans.items()})
+
+    def prepare(self, key: str | None, output: Path | None = None) -> CocoDataset | None:
+        """Returns what the main channel's check found. Its report goes in `output`, and others' below."""
+        if self._synthetic:
+            current_run().log.warning(SYNTHETIC)
+        for name, at in (self._own | self._given).items():
+            if self._is_prepared(name) and self._plans[name].steps:
+                folder = output if name == self._training.channel else output and output / f"channel-{name}"
+                self._datasets[name] = prepare_data(
+                    at, compute=self._compute, check_coco=self._check(name), output=folder, key=key
+                )
+        main = self._datasets.get(self._training.channel)
+        return main.coco if main else None
+
+    def prepared(self, work: Work) -> Work:
+        locations = {name: plan.location for name, plan in self._plans.items() if self._is_prepared(name)}
+        return self._filled(work, locations | {name: it.location for name, it in self._datasets.items()})
+
+    @cached_property
+    def _plans(self) -> dict[str, Forecast]:
+        backend, plans = self._compute.backend(), {}
+        for name, at in (self._own | self._given).items():
+            if self._is_prepared(name):
+                plans[name] = plan_data(at, backend, self._check(name))
+            elif is_archive_name(Path(at).name) and not backend.unpacks_in_job:
+                # The tasks that train and tune unpack these.
+                plans[name] = plan_data(self._training.locate(at), backend, False)
+        return plans
+
+    def _is_prepared(self, name: str) -> bool:
+        wanted = name in self._given or _prepares_its_own_data(self._training) or self._check(name)
+        return self._prepare and bool(wanted)
+
+    def _check(self, name: str) -> bool | None:
+        channels, main = self._own | self._given, self._training.channel
+        if self._check_coco is False:
+            return False
+        if self._check_coco and (name == main or main not in channels):
+            return True
+        if name == main:
+            return (name in self._given and _runs_the_example(self._training)) or None
+        # Annotations in a channel of their own would be refused for the images that are in another.
+        apart = re.search(r"annotation|label|\.json$", Path(channels[name]).name, re.IGNORECASE)
+        return False if apart and len(channels) > 1 else None
+
+    def _filled(self, work: Work, locations: Mapping[str, str]) -> Work:
+        training: Training = work.training if isinstance(work, Tuning) else work
+        moved = {name: at for name, at in locations.items() if name in self._given or self._moves(name, at)}
+        sources = [*self._given.values(), *(self._own[name] for name in moved if name in self._own)]
+        data = training.data | self._given | moved
+        changes = {"data": data, "exclude": training.leaving_out(*sources).exclude}
+        if isinstance(work, Tuning):
+            return work.model_copy(update={"training": training.model_copy(update=changes)})
+        return work.model_copy(update=changes)
+
+    def _moves(self, name: str, location: str) -> bool:
+        """A config's location stays as written if it can, so that a checkout elsewhere is the same job."""
+        plan, at = self._plans[name], self._own[name]
+        if not (_prepares_its_own_data(self._training) or is_archive_name(Path(at).name)):
+            return False
+        # Over SSH, only the job may learn that there is something to unpack.
+        return plan.copied or (location != plan.location and not at.lower().endswith(".json"))
+
+
+def _prepares_its_own_data(training: Training) -> bool:
+    """A script's channels reach it as they are written; changing that would change its jobs' identities."""
+    return bool(getattr(training, "command", None))
+
+
+def _runs_the_example(training: Training) -> bool:
+    """By content, so that a copy of the example's folder works too."""
+    if not training.script:
+        return False
+    script = training.source_folder() / training.entry()[1]
+    return script.read_bytes() == (EXAMPLE / "train.py").read_bytes()
+
+
+def _check_channels(channels: dict[str, str], training: Training) -> dict[str, str]:
+    variables = {name.upper(): name for name in training.data}
+    for name, location in channels.items():
+        if not re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", name):
+            raise InvalidInput(
+                f"data: {name!r} cannot name a channel. Use up to 64 letters, digits, '_', '-' and '.', "
+                "or start a path that holds '=' with ./"
+            )
+        if not location:
+            raise InvalidInput(f"data: the channel {name!r} has no location. Give it as {name}=LOCATION.")
+        if (other := variables.setdefault(name.upper(), name)) != name:
+            raise InvalidInput(
+                f"data: {other!r} and {name!r} are both $SM_CHANNEL_{name.upper()}. Rename one."
+            )
+    return channels
 
 
 def drawn_shapes() -> str:
+    current_run().log.warning(SYNTHETIC)
+    return _shapes_archive()
+
+
+def _shapes_archive() -> str:
     from prefect_training.example.shapes import write_archive
 
-    current_run().log.warning(SYNTHETIC)
     archive = get_current_settings().home / "training" / "synthetic-shapes.tar"
     # Written once: a new file would look like changed data to a run that resumes.
     if not archive.exists():
-        archive.parent.mkdir(parents=True, exist_ok=True)
         write_archive(archive)
     return str(archive)
-
-
-def data_to_plan_with(data: str | None, backend: Backend) -> str | None:
-    """What a dry run puts in the main channel, so that a mistyped location is refused. Downloads nothing."""
-    if not data or (is_remote(data) and not (backend.unpacks_in_job and data.startswith("s3://"))):
-        return None
-    location = normalised(data)[0]
-    return location if backend.files.shared or backend.unpacks_in_job or Path(location).exists() else data

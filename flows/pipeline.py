@@ -1,4 +1,4 @@
-"""The whole chain: check the cluster, prepare COCO, tune, train the best parameters, fetch and report."""
+"""The whole chain: check the cluster, prepare data, tune, train the best parameters, fetch and report."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +14,7 @@ from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
 from prefect_training.flows import hpo, train
 from prefect_training.flows.common import DryRun, Key, Output, begin, summarise
-from prefect_training.flows.inputs import Data, choose_data
+from prefect_training.flows.inputs import CheckCoco, Data, DataFlags, Inputs, parse_data
 from prefect_training.flows.naming import named_after
 from prefect_training.jobs.config import validated
 from prefect_training.jobs.forms import form_field
@@ -77,26 +77,25 @@ def pipeline(
     report: WriteReport = True,
     key: Key = None,
     dry_run: DryRun = False,
+    check_coco: CheckCoco = None,
 ) -> PipelineResult | None:
-    """Check the cluster, prepare COCO, tune, train the best parameters, fetch the model and report."""
-    tuning, block = hpo.choose_tuning(tuning, config, max_trials, data, output), load_compute(compute)
+    """Check the cluster, prepare data, tune, train the best parameters, fetch the model and report."""
+    tuning, block = hpo.choose_tuning(tuning, config, max_trials, output), load_compute(compute)
     final = train.choose_training(tuning.training, None, resources, hyperparameters)
     measurement = choose_measurement(final, check_nodes, block) if check_cluster else None
+    inputs = Inputs(final, data, block, check_coco, prepare_data)
     if dry_run:
-        current_run().log.info(plan(tuning, final, measurement, data, block, key, search, train_best))
+        current_run().log.info(plan(tuning, final, measurement, inputs, key, search, train_best))
         return None
-    for work in (search and tuning, train_best and final):
+    for work in (search and inputs.planned(tuning), train_best and inputs.planned(final)):
         if work:
-            block.backend().check(work)
+            inputs.planner.backend().check(work)
     result = PipelineResult(begin("pipeline", key, output, block))
 
     if measurement:
         result.cluster = judge_cluster(measurement, block, key, result.output / "cluster")
-    data, note = choose_data(data, final)
-    if data and prepare_data:
-        result.data = tasks.prepare_coco(data, compute=block, output=result.output / "data", key=key)
-    if dataset := result.data or data:
-        tuning, final = tuning.on(dataset), final.on(dataset)
+    result.data = inputs.prepare(key, result.output / "data")
+    tuning, final, note = inputs.prepared(tuning), inputs.prepared(final), inputs.note
     if search:
         run_search = search_once if train_best else hpo.tune_or_report
         result.search = run_search(tuning, block, key, result.output / "search", note)
@@ -182,16 +181,15 @@ def plan(
     tuning: Tuning,
     final: Training,
     measurement: Measurement | None,
-    data: str | None,
-    compute: Compute,
+    inputs: Inputs,
     key: str | None,
     search: bool,
     train_best: bool,
 ) -> str:
     stages = {
         "Cluster check": plan_world(measurement.resources) if measurement else "off",
-        "Search": hpo.plan(tuning, data, compute, key).partition("\n")[2] if search else "off",
-        "Final training": train.plan(final, data, compute, key).partition("\n")[2] if train_best else "off",
+        "Search": hpo.plan(tuning, inputs, key).partition("\n")[2] if search else "off",
+        "Final training": train.plan(final, inputs, key).partition("\n")[2] if train_best else "off",
     }
     return "\n\n".join(["Dry run: nothing was started.", *(f"{name}:\n{it}" for name, it in stages.items())])
 
@@ -199,7 +197,7 @@ def plan(
 def command(
     *,
     config: str | None = None,
-    data: str | None = None,
+    data: DataFlags = None,
     compute: str | None = None,
     max_trials: int | None = None,
     nodes: int | None = None,
@@ -216,12 +214,13 @@ def command(
     key: str | None = None,
     output: str | None = None,
     dry_run: bool = False,
+    check_coco: bool | None = None,
 ) -> None:
-    """Check the cluster, prepare COCO, tune, train the best parameters, fetch the model and report.
+    """Check the cluster, prepare data, tune, train the best parameters, fetch the model and report.
 
     Args:
         config: A YAML file with your script and search space. The example if unset.
-        data: A COCO-format archive, folder or URI. Drawn shapes if unset.
+        data: A folder, file, archive or URI. Repeat it as NAME=LOCATION for several channels.
         compute: A saved block, as slurm-cluster/NAME or sagemaker/NAME. This machine if unset.
         max_trials: Overrides the config's budget.
         nodes: Machines for the final training.
@@ -238,22 +237,25 @@ def command(
         key: Resumes the pipeline that has this key, or starts it.
         output: The folder for results. A new one under outputs/ if unset.
         dry_run: Show the choices and start nothing.
+        check_coco: Check the data as COCO. If unset, it is checked when it looks like COCO.
     """
     layout = {"nodes": nodes, "gpus": gpus, "processes_per_node": processes_per_node}
     resources = validated(Resources, layout, "The command line")
     hyperparameters = dict(map(train.parse_setting, settings or ()))
     # A mistake in the config is refused before Prefect's server has to start.
-    tuning = hpo.choose_tuning(None, config, max_trials, data, output)
+    tuning = hpo.choose_tuning(None, config, max_trials, output)
+    channels = parse_data(data, tuning.training)
     if dry_run:
         final, block = (
             train.choose_training(tuning.training, None, resources, hyperparameters),
             load_compute(compute),
         )
         measurement = choose_measurement(final, check_nodes, block) if check_cluster else None
-        print(plan(tuning, final, measurement, data, block, key, search, train_best))
+        inputs = Inputs(final, channels, block, check_coco, prepare_data)
+        print(plan(tuning, final, measurement, inputs, key, search, train_best))
         return
     pipeline(
-        data=data,
+        data=channels,
         compute=compute,
         output=output,
         config=config,
@@ -268,6 +270,7 @@ def command(
         fetch_model=fetch_model,
         report=report,
         key=key,
+        check_coco=check_coco,
     )
 
 

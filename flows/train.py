@@ -11,17 +11,10 @@ from pydantic import JsonValue
 
 from prefect_training import tasks
 from prefect_training.blocks.choice import ComputeChoice, load_compute
-from prefect_training.blocks.compute import Compute
 from prefect_training.errors import InvalidInput
 from prefect_training.flows.common import DryRun, Key, Output, aligned, begin, summarise
 from prefect_training.flows.configs import read_config
-from prefect_training.flows.inputs import (
-    EXAMPLE,
-    Data,
-    choose_data,
-    data_to_plan_with,
-    describe_data,
-)
+from prefect_training.flows.inputs import EXAMPLE, CheckCoco, Data, DataFlags, Inputs, parse_data
 from prefect_training.flows.naming import named_after
 from prefect_training.jobs.config import located_in, validated
 from prefect_training.jobs.forms import form_field
@@ -68,18 +61,19 @@ def train(
     prove_world: ProveWorld = False,
     key: Key = None,
     dry_run: DryRun = False,
+    check_coco: CheckCoco = None,
 ) -> TrainingResult | None:
-    """Prepare a COCO data set, set up the world, train, fetch the model and plot the metrics."""
-    training = choose_training(training, config, resources, hyperparameters).leaving_out(data, output)
+    """Prepare the data, set up the world, train, fetch the model and plot the metrics."""
+    training = choose_training(training, config, resources, hyperparameters).leaving_out(output)
     block = load_compute(compute)
+    inputs = Inputs(training, data, block, check_coco)
     if dry_run:
-        current_run().log.info(plan(training, data, block, key))
+        current_run().log.info(plan(training, inputs, key))
         return None
-    block.backend().check(training)
+    inputs.planner.backend().check(inputs.planned(training))
     folder = begin("train", key, output, block)
-    data, note = choose_data(data, training)
-    if data:
-        training = training.on(tasks.prepare_coco(data, compute=block))
+    inputs.prepare(key)
+    training, note = inputs.prepared(training), inputs.note
     world = tasks.setup_world(training.resources, compute=block, prove=prove_world, env=training.env, key=key)
     result = tasks.train(training, compute=block, key=key)
     model = None
@@ -127,16 +121,15 @@ def outcome(result: TrainingResult, model: Model | None, folder: Path) -> dict[s
     }
 
 
-def plan(training: Training, data: str | None, compute: Compute, key: str | None) -> str:
+def plan(training: Training, inputs: Inputs, key: str | None) -> str:
+    training, compute = inputs.planned(training), inputs.planner
     backend = compute.backend()
     choices = {
         "Script": f"{training.script}, in {training.source_folder()}",
         "World": plan_world(training.resources),
-        "Data": describe_data(data, training),
+        "Data": inputs.describe(),
         "Compute": f"{compute.get_block_type_name()}, in {backend.files.root}",
     }
-    if location := data_to_plan_with(data, backend):
-        training = training.on(location)
     request = Supervisor(backend, current_run(key)).plan(training)
     return f"Dry run: nothing was started.\n{aligned(choices)}\n\n{request}"
 
@@ -155,7 +148,7 @@ def parse_setting(setting: str) -> tuple[str, JsonValue]:
 def command(
     *,
     config: str | None = None,
-    data: str | None = None,
+    data: DataFlags = None,
     compute: str | None = None,
     nodes: int | None = None,
     gpus: float | None = None,
@@ -165,12 +158,13 @@ def command(
     key: str | None = None,
     output: str | None = None,
     dry_run: bool = False,
+    check_coco: bool | None = None,
 ) -> None:
     """Train one model, on one node or many, fetch it and plot its metrics.
 
     Args:
         config: A YAML file that describes your training. The example if unset.
-        data: A COCO-format archive, folder or URI. The config's channels, or drawn shapes, if unset.
+        data: A folder, file, archive or URI. Repeat it as NAME=LOCATION for several channels.
         compute: A saved block, as slurm-cluster/NAME or sagemaker/NAME. This machine if unset.
         nodes: How many machines.
         gpus: GPUs on each node, or a share of one such as 0.25.
@@ -180,16 +174,30 @@ def command(
         key: Resumes the training that has this key, or starts it.
         output: The folder for results. A new one under outputs/ if unset.
         dry_run: Show the choices and start nothing.
+        check_coco: Check the data as COCO. If unset, it is checked when it looks like COCO.
     """
     layout = {"nodes": nodes, "gpus": gpus, "processes_per_node": processes_per_node}
     resources = validated(Resources, layout, "The command line")
     hyperparameters = dict(map(parse_setting, settings or ()))
     # A mistake in the config is refused before Prefect's server has to start.
     training = choose_training(None, config, resources, hyperparameters)
+    channels = parse_data(data, training)
     if dry_run:
-        print(plan(training.leaving_out(data, output), data, load_compute(compute), key))
+        inputs = Inputs(training, channels, load_compute(compute), check_coco)
+        print(plan(training.leaving_out(output), inputs, key))
     else:
-        train(None, data, compute, output, config, resources, hyperparameters, prove_world, key)
+        train(
+            None,
+            channels,
+            compute,
+            output,
+            config,
+            resources,
+            hyperparameters,
+            prove_world,
+            key,
+            check_coco=check_coco,
+        )
 
 
 def main(argv: list[str] | None = None) -> None:

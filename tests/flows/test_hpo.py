@@ -77,7 +77,7 @@ def test_the_run_page_gets_progress_the_leaderboard_and_the_plots(tmp_path):
         artifacts = client.read_artifacts(artifact_filter=of_this_run)
     (report,) = [artifact.data for artifact in artifacts if artifact.key == "tune-leaderboard"]
     assert "## Leaderboard" in report
-    assert "synthetic" in report
+    assert "synthetic" not in report
     assert report.count("data:image/png") == 2
     assert 100 in [artifact.data for artifact in artifacts if artifact.type == "progress"]
 

@@ -29,7 +29,8 @@ def test_mending_the_script_after_the_final_training_failed_repeats_no_trial(tmp
     assert result.training.hyperparameters == {"lr": best, "epochs": 9}
     assert (output / "model/weights").read_text() == str(best)
     page = (output / "report.html").read_text()
-    assert all(f">{stage}<" in page for stage in ("Cluster", "Data", "Search", "Training"))
+    assert all(f">{stage}<" in page for stage in ("Cluster", "Search", "Training"))
+    assert "synthetic" not in page
 
     script.write_text(script.read_text() + "# changed again")
     with pytest.raises(StaleResult, match="train"):
