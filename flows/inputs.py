@@ -154,14 +154,14 @@ class Inputs:
         return False if apart and len(channels) > 1 else None
 
     def _filled(self, work: Work, locations: Mapping[str, str]) -> Work:
-        training: Training = work.training if isinstance(work, Tuning) else work
-        moved = {name: at for name, at in locations.items() if name in self._given or self._moves(name, at)}
-        sources = [*self._given.values(), *(self._own[name] for name in moved if name in self._own)]
-        data = training.data | self._given | moved
-        changes = {"data": data, "exclude": training.leaving_out(*sources).exclude}
         if isinstance(work, Tuning):
-            return work.model_copy(update={"training": training.model_copy(update=changes)})
-        return work.model_copy(update=changes)
+            return work.model_copy(update={"training": self._with_data(work.training, locations)})
+        return self._with_data(work, locations)
+
+    def _with_data(self, training: Training, locations: Mapping[str, str]) -> Training:
+        moved = {name: at for name, at in locations.items() if name in self._given or self._moves(name, at)}
+        training = training.leaving_out(*self._given.values(), *map(self._own.get, moved))
+        return training.model_copy(update={"data": training.data | self._given | moved})
 
     def _moves(self, name: str, location: str) -> bool:
         """A config's location stays as written if it can, so that a checkout elsewhere is the same job."""
