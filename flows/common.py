@@ -15,6 +15,7 @@ from prefect_training.jobs.disk import make_ignored_folder
 from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.identity import digest, slug
 from prefect_training.tasks.runs import current_run
+from prefect_training.training.model import Model
 
 Key = Annotated[
     str | None,
@@ -66,6 +67,13 @@ def aligned(facts: Mapping[str, object]) -> str:
         f"  {name:<{width}}" + str(value).replace("\n", "\n" + " " * (width + 2))
         for name, value in facts.items()
     )
+
+
+def model_facts(model: Model | None, folder: Path) -> dict[str, object]:
+    if model is None:
+        return {"Model": "none: the script saved nothing under {model_dir}, which is $SM_MODEL_DIR"}
+    repeat = {"Repeat": shlex.join(["bash", str(folder / "repeat.sh")])} if model.command else {}
+    return {"Model": model.path, **repeat}
 
 
 def summarise(heading: str, facts: Mapping[str, object]) -> None:

@@ -9,7 +9,7 @@ from prefect import flow
 from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
 from prefect_training.errors import InvalidInput
-from prefect_training.flows.common import DryRun, Key, Output, aligned, begin, summarise
+from prefect_training.flows.common import DryRun, Key, Output, aligned, begin, model_facts, summarise
 from prefect_training.flows.configs import read_config
 from prefect_training.flows.inputs import EXAMPLE, CheckCoco, Data, DataFlags, Inputs, parse_data
 from prefect_training.flows.naming import named_after
@@ -50,6 +50,7 @@ def hpo(
     """Prepare the data, tune a script on it, fetch the best model and plot the results."""
     tuning, block = choose_tuning(tuning, config, max_trials, output), load_compute(compute)
     inputs = Inputs(tuning.training, data, block, check_coco)
+    inputs.go_on_with_shapes(tuning, key)
     if dry_run:
         current_run().log.info(plan(tuning, inputs, key))
         return None
@@ -103,7 +104,7 @@ def outcome(result: TuningResult, model: Model | None, folder: Path) -> dict[str
         "Best": describe_best(result),
         "Trials": count_trials(result),
         **{name: f"{amount:,.2f}" for name, amount in result.usage.items()},
-        "Model": model.path if model else "none: the script saved nothing in $SM_MODEL_DIR",
+        **model_facts(model, folder),
         "Report": folder / "report.html",
         "Tables": f"{folder / 'result.json'}\n{folder / 'trials.csv'}",
     }

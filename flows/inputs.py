@@ -18,6 +18,7 @@ from prefect_training.coco.dataset import CocoDataset, Dataset
 from prefect_training.coco.forecast import Forecast
 from prefect_training.errors import InvalidInput
 from prefect_training.jobs.forms import form_field
+from prefect_training.jobs.identity import identify, label
 from prefect_training.tasks.data import plan_data, prepare_data
 from prefect_training.tasks.runs import current_run
 from prefect_training.training.description import Training
@@ -82,6 +83,19 @@ class Inputs:
             raise InvalidInput("--check-coco has no data to check. Pass --data, or leave it out.")
         self._datasets: dict[str, Dataset] = {}
 
+    def go_on_with_shapes(self, work: Training | Tuning, key: str | None) -> None:
+        """Format 1 gave the shapes to any script without data. Work that began so must keep its identity."""
+        if self._given or self._own or not (self._training.script and _shapes_path().exists()):
+            return
+        backend, shapes = self._compute.backend(), str(_shapes_path())
+        work = work.on(plan_data(shapes, backend, True).location if self._prepare else shapes)
+        title = work.title if isinstance(work, Tuning) else work.name
+        # On SageMaker a search is one job, named by its title.
+        for kind, begun in (("studies", work), ("jobs", work.model_copy(update={"name": title}))):
+            name = label(title, identify(begun, current_run(key).scope, backend.place))
+            if backend.files.names(f"{backend.files.root}/{kind}/{name}"):
+                self._synthetic, self._given = True, {self._training.channel: shapes}
+
     @property
     def note(self) -> str:
         """For the report."""
@@ -138,7 +152,8 @@ class Inputs:
         return plans
 
     def _is_prepared(self, name: str) -> bool:
-        wanted = name in self._given or _prepares_its_own_data(self._training) or self._check(name)
+        """A script's own channels reach it as they are written; changing that would change its identity."""
+        wanted = name in self._given or self._training.command or self._check(name)
         return self._prepare and bool(wanted)
 
     def _check(self, name: str) -> bool | None:
@@ -148,7 +163,7 @@ class Inputs:
         if self._check_coco and (name == main or main not in channels):
             return True
         if name == main:
-            return (name in self._given and _runs_the_example(self._training)) or None
+            return self._synthetic or (name in self._given and _runs_the_example(self._training)) or None
         # Annotations in a channel of their own would be refused for the images that are in another.
         apart = re.search(r"annotation|label|\.json$", Path(channels[name]).name, re.IGNORECASE)
         return False if apart and len(channels) > 1 else None
@@ -166,15 +181,10 @@ class Inputs:
     def _moves(self, name: str, location: str) -> bool:
         """A config's location stays as written if it can, so that a checkout elsewhere is the same job."""
         plan, at = self._plans[name], self._own[name]
-        if not (_prepares_its_own_data(self._training) or is_archive_name(Path(at).name)):
+        if not (self._training.command or is_archive_name(Path(at).name)):
             return False
         # Over SSH, only the job may learn that there is something to unpack.
         return plan.copied or (location != plan.location and not at.lower().endswith(".json"))
-
-
-def _prepares_its_own_data(training: Training) -> bool:
-    """A script's channels reach it as they are written; changing that would change its jobs' identities."""
-    return bool(getattr(training, "command", None))
 
 
 def _runs_the_example(training: Training) -> bool:
@@ -207,10 +217,14 @@ def drawn_shapes() -> str:
     return _shapes_archive()
 
 
+def _shapes_path() -> Path:
+    return get_current_settings().home / "training" / "synthetic-shapes.tar"
+
+
 def _shapes_archive() -> str:
     from prefect_training.example.shapes import write_archive
 
-    archive = get_current_settings().home / "training" / "synthetic-shapes.tar"
+    archive = _shapes_path()
     # Written once: a new file would look like changed data to a run that resumes.
     if not archive.exists():
         write_archive(archive)

@@ -81,9 +81,10 @@ def pipeline(
 ) -> PipelineResult | None:
     """Check the cluster, prepare data, tune, train the best parameters, fetch the model and report."""
     tuning, block = hpo.choose_tuning(tuning, config, max_trials, output), load_compute(compute)
-    final = train.choose_training(tuning.training, None, resources, hyperparameters)
+    final = choose_final(tuning, resources, hyperparameters, search)
     measurement = choose_measurement(final, check_nodes, block) if check_cluster else None
     inputs = Inputs(final, data, block, check_coco, prepare_data)
+    inputs.go_on_with_shapes(tuning if search else with_findings(final, tuning, PipelineResult(Path())), key)
     if dry_run:
         current_run().log.info(plan(tuning, final, measurement, inputs, key, search, train_best))
         return None
@@ -113,6 +114,15 @@ def pipeline(
     page = report_pipeline(result, note) if report else None
     summarise("The pipeline is done.", outcome(result, page))
     return result
+
+
+def choose_final(
+    tuning: Tuning, resources: Resources | None, hyperparameters: dict[str, Any] | None, search: bool
+) -> Training:
+    """Its command may name the parameters that the search is going to find."""
+    final = train.choose_training(tuning.training, None, resources, hyperparameters)
+    to_find = tuple(name for name in tuning.space if search and name not in final.hyperparameters)
+    return final.as_trial(tuning.program.trial._replace(sampled=to_find))
 
 
 def choose_measurement(final: Training, nodes: int | None, compute: Compute) -> Measurement | None:
@@ -159,7 +169,7 @@ def with_findings(final: Training, tuning: Tuning, result: PipelineResult) -> Tr
     return final.model_copy(
         update={
             "hyperparameters": best | final.hyperparameters,
-            "metrics": tuning.metric_patterns,
+            "metrics": tuning.program.metrics,
             "resources": final.resources.model_copy(update={"exclude_nodes": excluded}),
         }
     )
@@ -246,10 +256,7 @@ def command(
     tuning = hpo.choose_tuning(None, config, max_trials, output)
     channels = parse_data(data, tuning.training)
     if dry_run:
-        final, block = (
-            train.choose_training(tuning.training, None, resources, hyperparameters),
-            load_compute(compute),
-        )
+        final, block = choose_final(tuning, resources, hyperparameters, search), load_compute(compute)
         measurement = choose_measurement(final, check_nodes, block) if check_cluster else None
         inputs = Inputs(final, channels, block, check_coco, prepare_data)
         print(plan(tuning, final, measurement, inputs, key, search, train_best))

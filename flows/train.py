@@ -12,7 +12,7 @@ from pydantic import JsonValue
 from prefect_training import tasks
 from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.errors import InvalidInput
-from prefect_training.flows.common import DryRun, Key, Output, aligned, begin, summarise
+from prefect_training.flows.common import DryRun, Key, Output, aligned, begin, model_facts, summarise
 from prefect_training.flows.configs import read_config
 from prefect_training.flows.inputs import EXAMPLE, CheckCoco, Data, DataFlags, Inputs, parse_data
 from prefect_training.flows.naming import named_after
@@ -26,6 +26,7 @@ from prefect_training.tasks.world import plan_world
 from prefect_training.training.description import Training
 from prefect_training.training.model import Model, NoModel
 from prefect_training.training.result import TrainingResult
+from prefect_training.training.wording import describe_program
 
 Described = Annotated[
     Training | None,
@@ -67,6 +68,7 @@ def train(
     training = choose_training(training, config, resources, hyperparameters).leaving_out(output)
     block = load_compute(compute)
     inputs = Inputs(training, data, block, check_coco)
+    inputs.go_on_with_shapes(training, key)
     if dry_run:
         current_run().log.info(plan(training, inputs, key))
         return None
@@ -115,7 +117,7 @@ def choose_training(
 def outcome(result: TrainingResult, model: Model | None, folder: Path) -> dict[str, object]:
     return {
         "Metrics": ", ".join(f"{name} {value:.6g}" for name, value in result.metrics.items()) or "none",
-        "Model": model.path if model else "none: the script saved nothing in $SM_MODEL_DIR",
+        **model_facts(model, folder),
         "Report": folder / "report.html",
         "Log": result.log,
     }
@@ -125,7 +127,7 @@ def plan(training: Training, inputs: Inputs, key: str | None) -> str:
     training, compute = inputs.planned(training), inputs.planner
     backend = compute.backend()
     choices = {
-        "Script": f"{training.script}, in {training.source_folder()}",
+        **describe_program(training, {}),
         "World": plan_world(training.resources),
         "Data": inputs.describe(),
         "Compute": f"{compute.get_block_type_name()}, in {backend.files.root}",

@@ -31,7 +31,7 @@ LOOK = """import json, os, pathlib
 seen = {}
 for name in json.loads(os.environ["SM_CHANNELS"]):
     path = pathlib.Path(os.environ["SM_CHANNEL_" + name.upper()])
-    seen[name] = sorted(set(os.listdir(path)) - {IGNORED}) if path.is_dir() else path.read_text()
+    seen[name] = sorted(os.listdir(path)) if path.is_dir() else path.read_text()
 pathlib.Path(os.environ["SM_MODEL_DIR"], "seen.json").write_text(json.dumps(seen))
 """
 PICTURES = {"cat/1.png": b"miaow", "dog/1.png": b"woof"}
@@ -50,7 +50,7 @@ def machine(tmp_path):
 @pytest.fixture
 def training(tmp_path):
     (tmp_path / "code").mkdir()
-    (tmp_path / "code/look.py").write_text(LOOK.replace("IGNORED", "None"))
+    (tmp_path / "code/look.py").write_text(LOOK)
     return Training(script="look.py", base_dir=tmp_path / "code")
 
 
@@ -86,8 +86,6 @@ def test_channels_of_every_kind_reach_the_script_and_the_dry_run_names_that_very
     place, training, coco, tmp_path
 ):
     compute, folder = place
-    if compute.backend().unpacks_in_job:
-        (tmp_path / "code/look.py").write_text(LOOK.replace("IGNORED", "'.unarchive'"))
     (folder / "rows.csv").write_text("x,y")
     (folder / "shards").mkdir()
     for number in range(2):
@@ -131,7 +129,7 @@ def test_a_searchs_dry_run_is_the_script_that_is_then_run(machine, tmp_path, cap
         assert (site.logins, (tmp_path / "work").exists()) == ([], False)
         hpo.main([*flags, "--output", "out"])
     (script,) = (tmp_path / "work").rglob("1.sh")
-    assert script.read_text() in re.sub(r"tune-trial-0-\w+", script.parent.name, plan)
+    assert script.read_text() in plan
     assert "s3cr3t" not in plan + Path("out/report.html").read_text()
 
 
@@ -182,9 +180,9 @@ def test_a_scripts_own_archive_is_planned_where_it_is_unpacked(training, machine
 
 @pytest.mark.parametrize("kind", ["local", "sagemaker"])
 def test_a_commands_own_channels_are_prepared_and_move_only_if_they_must(
-    kind, coco, training, machine, aws, monkeypatch, tmp_path
+    kind, coco, training, machine, aws, tmp_path
 ):
-    monkeypatch.setattr(inputs, "_prepares_its_own_data", lambda training: True)
+    training = Training(command="python look.py", base_dir=training.base_dir)
     compute = machine if kind == "local" else aws.block()
     (tmp_path / "code/rows.jsonl.gz").write_bytes(gzip.compress(b"{}"))
     pack(tmp_path / "code/pets", PICTURES)

@@ -13,6 +13,7 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import ArtifactFilter
 
 from prefect_training.flows.hpo import hpo
+from prefect_training.flows.inputs import drawn_shapes
 from tests.support.processes import eventually, running
 from tests.support.searches import flow_command, started_trials, write_search
 
@@ -92,3 +93,10 @@ def test_the_example_on_real_coco_gives_weights_that_reproduce_their_score(share
     evaluate = ["-m", "prefect_training.example.train", "--data", tmp_path / "coco.tar", "--evaluate"]
     printed = subprocess.check_output([sys.executable, *evaluate, output / "model"], text=True)
     assert float(re.search(r"val_accuracy=(\S+)", printed)[1]) == best.value
+
+
+def test_a_search_that_format_1_began_on_the_shapes_goes_on_with_them(tmp_path):
+    given = {"config": str(write_search(tmp_path)), "output": str(tmp_path / "out"), "max_trials": 2}
+    began = hpo(**given, data=drawn_shapes(), key=tmp_path.name)
+    assert hpo(**given, key=tmp_path.name).id == began.id
+    assert len(started_trials(tmp_path)) == 2

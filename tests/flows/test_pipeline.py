@@ -3,10 +3,11 @@ import json
 import pandas as pd
 import pytest
 
-from prefect_training import JobFailed, Resources, StaleResult
+from prefect_training import JobFailed, Resources, StaleResult, Tuning
 from prefect_training.benchmarks.verdict import judge
 from prefect_training.flows.hpo import choose_tuning
 from prefect_training.flows.pipeline import main, pipeline, with_findings
+from prefect_training.jobs.identity import identify
 from prefect_training.tasks.pipeline_report import PipelineResult
 from tests.support.searches import started_trials, write_search
 
@@ -70,3 +71,20 @@ def test_a_dry_run_shows_each_stage(tmp_path, capsys):
     assert "Search:\noff" in shown
     assert "--processes 2" in shown
     assert started_trials(tmp_path) == []
+
+
+def test_the_final_training_keeps_the_identity_that_format_1_gave_it(tmp_path):
+    tuning = Tuning(training={"script": "train.py"}, space={"x": [1]}, objective="val/loss", direction="min")
+    final = with_findings(tuning.training, tuning, PipelineResult(tmp_path))
+    assert identify(final, "key", "/work").startswith("a08dbae53090a47b710bc968a3f9b2c4")
+
+
+def test_a_command_may_name_the_parameters_that_the_search_finds(tmp_path):
+    command = ["sh", "-c", 'echo "loss: $0"; echo "loss: 9"; touch "$1/weights"', "{params.x}", "{model_dir}"]
+    (tmp_path / "code").mkdir()
+    training = {"command": command, "base_dir": tmp_path / "code", "metrics": {"loss": {"take": "min"}}}
+    tuning = Tuning(
+        training=training, space={"x": [3, 2]}, strategy="grid", objective="loss", direction="min"
+    )
+    result = pipeline(tuning, output=str(tmp_path / "out"))
+    assert (result.training.metrics, list(result.model.files)) == ({"loss": 2}, ["weights"])

@@ -55,7 +55,7 @@ class TrainingContract:
             assert seen == [words, "rows", given | {"run": "t0"}, f"t0: {odd}", "2"]
 
     def test_requirements_are_installed_once_and_refused_before_any_job(self, backend, project, tmp_path):
-        write_wheel(project / "wheels", "tool", needs=["torch"], command="fit-with-tool")
+        write_wheel(project / "wheels", "tool", command="fit-with-tool")
         write_project(project / "slow", tmp_path)
         (project / "fit.sh").write_text("python -c 'import slow' && fit-with-tool\n")
 

@@ -40,8 +40,8 @@ def build_command(project, wanted):
 
 
 def build(project, wanted):
-    done = subprocess.run(build_command(project, wanted), capture_output=True, text=True)
-    return done.stdout.removeprefix(environment.READY).strip() or done.stderr
+    done = subprocess.run(command := build_command(project, wanted), capture_output=True, text=True)
+    return done.stderr if done.returncode else str(command[-2] / done.stdout.split()[-1])
 
 
 def printed(folder, code):

@@ -130,9 +130,10 @@ def shared_fields(settings: Settings, definition: Definition, attempt: Attempt) 
         channels[entry.CODE_CHANNEL] = definition.bundle_uri
     if definition.environment_uri:
         channels[entry.ENVIRONMENT_CHANNEL] = definition.environment_uri
+    in_log = definition.training.metric_patterns
     metrics = {
-        name: _for_java(at) if isinstance(at, str) else relayed_pattern(name)
-        for name, at in definition.training.metrics.items()
+        name: relayed_pattern(name) if name in definition.launch.relayed else _for_java(in_log[name])
+        for name in definition.training.metrics
     }
     max_wait = settings.max_wait or 2 * definition.time_limit
     # Only an interrupted trial is ever continued, while a training may also be after its time limit.

@@ -33,9 +33,11 @@ def data_in(folder: str, name: str, channel: dict[str, Any]) -> str:
     if not channel["archives"]:
         return os.path.join(folder, channel["file"]) if channel["file"] else folder
     from prefect_training.archive import unarchive
+    from prefect_training.archive.destination import keep_records_beside
 
     # SageMaker mounts the job's volume on the temporary folder too.
     destination = os.path.join(tempfile.gettempdir(), DATA_FOLDER, name)
+    keep_records_beside(destination)
     unpacked = unarchive([os.path.join(folder, archive) for archive in channel["archives"]], destination)
     print(*unpacked.warnings, unpacked, sep="\n", flush=True)
     # Beside a single archive there may be strangers that only share the start of its S3 key.
@@ -97,6 +99,9 @@ def _put_first(variable: str, folder: str) -> None:
 def _unpacked_environment(channel: str) -> str:
     folder = tempfile.mkdtemp(prefix=ENVIRONMENT_CHANNEL)
     subprocess.run(["tar", "-xzf", os.path.join(channel, "model.tar.gz"), "-C", folder], check=True)
+    # AWS does not promise that a model's archive keeps permissions.
+    for command in Path(folder).glob("packages/bin/*"):
+        command.chmod(0o755)
     return os.path.join(folder, "packages")
 
 

@@ -1,6 +1,7 @@
 """A training job's log in CloudWatch: one stream for each instance."""
 
 import json
+import re
 from typing import Any
 
 from prefect_training.sagemaker.aws import Aws, Json, Refused, explained
@@ -8,6 +9,7 @@ from prefect_training.sagemaker.aws import Aws, Json, Refused, explained
 GROUP = "/aws/sagemaker/TrainingJobs"
 # AWS's toolkit writes some tens of lines after a script's last.
 _TAIL_EVENTS = 100
+_TOOLKITS_PREFACE = re.compile(rb"\A.*\nInvoking script with the following command:\s+[^\n]*\n", re.DOTALL)
 
 
 def location(aws: Aws, job_name: str) -> str:
@@ -44,7 +46,8 @@ def tail(aws: Aws, job_name: str) -> bytes:
         ]
     except Refused as refusal:
         return str(refusal).encode()
-    return _text([event for page in pages for event in page["events"]])
+    text = _text([event for page in pages for event in page["events"]])
+    return _TOOLKITS_PREFACE.sub(b"", text, count=1)
 
 
 def _streams(aws: Aws, job_name: str) -> list[str]:

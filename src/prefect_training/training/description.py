@@ -26,7 +26,7 @@ from prefect_training.training import placeholders
 from prefect_training.training.arguments import STYLES
 from prefect_training.training.command import check_words, program_in, script_in, words_of
 from prefect_training.training.metric import Metric
-from prefect_training.training.metrics import check_pattern, default_pattern
+from prefect_training.training.metrics import check_pattern, default_pattern, written_default
 
 
 def _unquoted(given: Any) -> Any:
@@ -204,7 +204,10 @@ class Training(Program):
 
     @property
     def metric_sources(self) -> dict[str, Metric]:
-        return {name: Metric(pattern=at) if isinstance(at, str) else at for name, at in self.metrics.items()}
+        return {
+            name: Metric(pattern=None if at == written_default(name) else at) if isinstance(at, str) else at
+            for name, at in self.metrics.items()
+        }
 
     @property
     def metric_patterns(self) -> dict[str, str]:

@@ -115,13 +115,14 @@ def _install(archive: str, scratch: Path, uv: str) -> Path:
     with open(archive, "rb") as packed:
         subprocess.run(["tar", "-xzf", "-"], stdin=packed, cwd=wanted, check=True)
     torch = _stand_in_for_the_base(draft).get("torch")
-    (scratch / "keep.txt").write_text(f"torch=={torch}\n" if torch else "")
+    (scratch / "keep.txt").write_text(f"torch=={torch}\n")
     # Login nodes limit threads.
     env = {"RAYON_NUM_THREADS": "4", "UV_CONCURRENT_INSTALLS": "4", **_settings_from_pip(), **os.environ}
     command = [
         *(_find_uv(uv, scratch / "uv"), "pip", "install", "--no-progress", "--color=never"),
         *("--python", sys.executable, "--target", str(draft)),
-        *("--directory", str(wanted), "--constraint", "../keep.txt"),
+        *("--directory", str(wanted)),
+        *(["--constraint", "../keep.txt"] if torch else []),
         *("--requirement", REQUIREMENTS if (wanted / REQUIREMENTS).exists() else PROJECT),
         *(["--no-index"] if env.pop("no-index", "").lower() in ("1", "true", "yes", "on") else []),
     ]
@@ -175,4 +176,4 @@ def ensure(archive: str, folder: str, uv: str = "uv") -> Path:
 
 if __name__ == "__main__":
     with explained_exit():
-        print(f"{READY}{ensure(*sys.argv[1:])}")
+        print(f"{READY}{ensure(*sys.argv[1:]).name}")

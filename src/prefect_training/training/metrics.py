@@ -38,6 +38,12 @@ def default_pattern(name: str) -> str:
     return rf"""(?:(?:^|[^\w/.@-]){name}["']?\s*[=:]|{wall} +{name} +{wall})\s*{VALUE}"""
 
 
+def written_default(name: str) -> str:
+    """Stands for `default_pattern` in a description. It is part of jobs' identities, so it cannot change."""
+    number = r"[-+]?(?:[0-9]+\.?[0-9]*(?:[eE][-+]?[0-9]+)?|\.[0-9]+(?:[eE][-+]?[0-9]+)?|[Nn]a[Nn]|[Ii]nf)"
+    return rf"""(?:^|[^\w/.-]){re.escape(name)}["']?\s*[=:]\s*({number})"""
+
+
 def taken(values: Sequence[float], take: str) -> float:
     """The value that counts. A run that diverges keeps its earlier minimum or maximum."""
     finite = [value for value in values if math.isfinite(value)] if take != "last" else []

@@ -100,7 +100,7 @@ class ShellBackend(Backend):
         if status or environment.READY not in output:
             words = redact(output.replace("InvalidInput: ", ""), program.env).strip()[-5000:]
             raise InvalidInput(f"requirements: {words}\nMend that and run again. No job was started.")
-        self._environments[wanted.id] = output.rpartition(environment.READY)[2].partition("\n")[0]
+        self._environments[wanted.id] = f"{folder}/{output.rpartition(environment.READY)[2].split()[0]}"
 
     def stage(self, submissions: Iterable[Submission]) -> None:
         """Put on the compute all that the scripts from `launch` refer to."""

@@ -11,7 +11,7 @@ from prefect_training.jobs.units import Duration
 from prefect_training.jobs.work import Work
 from prefect_training.training.description import Located, ParameterName, Training, TrialFacts
 from prefect_training.training.metric import Metric
-from prefect_training.training.metrics import default_pattern
+from prefect_training.training.metrics import written_default
 from prefect_training.tuning.space import Float, Range
 
 DEFAULT_TRIALS = 10
@@ -118,7 +118,7 @@ class Tuning(Work):
 
     def trial(self, number: int) -> Training:
         """What this trial runs, but for the values that the search chooses."""
-        objective = Metric() if self.training.command else default_pattern(self.objective)
+        objective = Metric() if self.training.command else written_default(self.objective)
         measured = self.training.model_copy(
             update={"metrics": self.training.metrics or {self.objective: objective}}
         )
