@@ -12,7 +12,7 @@ from pydantic import ConfigDict, Field, HttpUrl, PrivateAttr, model_validator
 
 from prefect_training.errors import InvalidInput
 from prefect_training.jobs.description import unknown_field
-from prefect_training.jobs.forms import Schema, tidy_form
+from prefect_training.jobs.forms import Schema, block_form
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
@@ -40,7 +40,7 @@ class Compute(Block, ABC):
 
     @classmethod
     def model_json_schema(cls, *args: Any, **kwargs: Any) -> Schema:
-        return tidy_form(super().model_json_schema(*args, **kwargs), cls.first_in_form)
+        return block_form(super().model_json_schema(*args, **kwargs), cls.first_in_form)
 
     @classmethod
     def _to_block_type(cls) -> BlockType:
@@ -64,6 +64,12 @@ class Compute(Block, ABC):
         planner = self.model_copy()
         planner._awaited = dict(data)
         return planner
+
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_is_unset(cls, given: Any) -> Any:
+        """The server takes null for any optional field of the form."""
+        return {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
 
     @abstractmethod
     def backend(self) -> Backend:

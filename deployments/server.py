@@ -10,6 +10,8 @@ from contextlib import contextmanager
 
 import httpx
 from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas.actions import BlockDocumentUpdate
+from prefect.client.schemas.objects import BlockDocument
 from prefect.events.schemas.automations import AutomationCore
 from prefect.settings import get_current_settings, temporary_settings
 
@@ -50,10 +52,26 @@ def prepare(
     """Register the block types and install the automations, once `compute` is known to exist."""
     client.hello()
     load_compute(compute)
-    for kind in (blocks.LocalMachine, blocks.SlurmCluster, blocks.SageMaker):
+    kinds: list[type[blocks.Compute]] = [blocks.LocalMachine, blocks.SlurmCluster, blocks.SageMaker]
+    for kind in kinds:
         kind.register_type_and_schema()
+    _refresh_forms(client, {kind.get_block_type_slug(): kind for kind in kinds})
     for automation, replace in chosen:
         print(f"{automations.install(client, automation, replace):<11}automation {automation.name}")
+
+
+def _refresh_forms(client: SyncPrefectClient, kinds: dict[str, type[blocks.Compute]]) -> None:
+    """A block is edited in the form that it was saved with, so saved ones are moved to today's."""
+    documents: list[BlockDocument] = []
+    while page := client.read_block_documents(offset=len(documents), include_secrets=False):
+        documents += page
+    for saved in documents:
+        if saved.block_type and saved.block_schema and (kind := kinds.get(saved.block_type.slug)):
+            # One with other fields is a subclass's or a later release's.
+            fits = saved.block_schema.fields.get("properties", {}).keys() <= kind.model_fields.keys()
+            if fits and saved.block_schema_id != kind._block_schema_id:
+                update = BlockDocumentUpdate(block_schema_id=kind._block_schema_id)
+                client.update_block_document(saved.id, update)
 
 
 @contextmanager

@@ -61,8 +61,21 @@ class UI:
         self.page.get_by_role("textbox", name="Name", exact=True).fill(name)
         for title, text in fields.items():
             self.type(title, text)
+        self.save_block()
+
+    def edit_block(self):
+        """From the block's page, with no page load."""
+        self.from_run_menu("Edit")
+        expect(self.page.get_by_label("Block Name")).to_be_visible()
+
+    def save_block(self):
         self.click("button", "Save")
         self.page.wait_for_url("**/blocks/block/*")
+
+    def shown(self, title):
+        """The text in a field's boxes."""
+        boxes = self.field(title).locator("textarea, input, [contenteditable=true]")
+        return " ".join(boxes.evaluate_all("boxes => boxes.map(box => box.value ?? box.innerText)"))
 
     def open_run_form(self, flow):
         self.visit(f"deployments/deployment/{self.ask(f'deployments/name/{flow}/manual-served')['id']}/run")

@@ -71,3 +71,14 @@ def test_a_saved_block_fits_the_form_that_edits_it(block):
 def test_no_field_is_titled_with_its_name_in_python(name):
     flow = getattr(import_module(f"prefect_training.flows.{name}"), name)
     assert [field for field, form in schema_of(flow)["properties"].items() if form["title"] == field] == []
+
+
+@pytest.mark.parametrize("block", BLOCKS, ids=lambda block: block.get_block_type_slug())
+def test_a_blocks_form_has_no_default_that_could_replace_a_saved_value(block):
+    assert [
+        name for name, field in block.model_json_schema()["properties"].items() if "default" in field
+    ] == []
+
+
+def test_a_field_that_a_form_sends_as_null_has_its_default():
+    assert SlurmCluster(work_dir="/lab", slots=None, setup=None) == SlurmCluster(work_dir="/lab")

@@ -39,6 +39,21 @@ def tidy_form(form: Schema, first: Sequence[str] = ()) -> Schema:
     return form
 
 
+def block_form(form: Schema, first: Sequence[str] = ()) -> Schema:
+    """The UI draws a block's form before it has the saved values, and whatever a field fills in by itself
+    then replaces them. So no field has a default, and no JSON editor is drawn until it has a value."""
+    for field in tidy_form(form, first).get("properties", {}).values():
+        if default := field.pop("default", None):
+            field["description"] = f"{field.get('description', '')} {default} if unset.".lstrip()
+        if field.get("type") == "object":
+            field["anyOf"] = [
+                {"title": "Empty", "type": "object", "properties": {}, "maxProperties": 0},
+                # A tab has an editor only by way of `allOf`.
+                {"title": "JSON", "type": "object", "allOf": [{"type": "object"}]},
+            ]
+    return form
+
+
 def _name_tabs(field: Schema) -> None:
     """The UI shows a tab for each alternative, by default under Python's name for the type."""
     tabs = field.get("anyOf", ())

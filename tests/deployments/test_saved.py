@@ -1,0 +1,37 @@
+"""What people saved on a server, through later changes. These need no worker."""
+
+import pytest
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.actions import BlockDocumentCreate, BlockSchemaCreate
+
+from prefect_training.blocks import LocalMachine
+from prefect_training.deployments.server import prepare
+
+pytestmark = pytest.mark.xdist_group("prefect")
+
+
+@pytest.fixture
+def client(prefect_server):
+    with get_client(sync_client=True) as client:
+        yield client
+
+
+def save_with_form(client, name, fields, data):
+    LocalMachine.register_type_and_schema()
+    type_id, form = client.read_block_type_by_slug("local-machine").id, LocalMachine.model_json_schema()
+    form["properties"] |= fields
+    schema = client.create_block_schema(BlockSchemaCreate(fields=form, block_type_id=type_id))
+    return client.create_block_document(
+        BlockDocumentCreate(name=name, data=data, block_schema_id=schema.id, block_type_id=type_id)
+    )
+
+
+def test_blocks_saved_with_an_earlier_form_get_todays_and_keep_their_values(client):
+    data = {"setup": ["module load cuda"], "max_jobs": 2, "gpus": None}
+    earlier = save_with_form(client, "earlier", {"setup": {"type": "array", "default": []}}, data)
+    later = save_with_form(client, "later", {"colour": {"type": "string"}}, {"colour": "red"})
+    prepare(client, [], "local-machine/earlier")
+    moved = client.read_block_document(earlier.id)
+    assert moved.block_schema.fields["properties"] == LocalMachine.model_json_schema()["properties"]
+    assert moved.data == data
+    assert client.read_block_document(later.id).block_schema_id == later.block_schema_id
