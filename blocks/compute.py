@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from textwrap import dedent
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 from urllib.parse import urlsplit
 
@@ -41,6 +42,13 @@ class Compute(Block, ABC):
     @classmethod
     def model_json_schema(cls, *args: Any, **kwargs: Any) -> Schema:
         return block_form(super().model_json_schema(*args, **kwargs), cls.first_in_form)
+
+    @classmethod
+    def get_code_example(cls) -> str:
+        """For a saved block's page, where the UI fills in BLOCK_NAME. The docstring's example saves one."""
+        module = __package__ if cls.__module__.startswith(f"{__package__}.") else cls.__module__
+        code = f'from {module} import {cls.__name__}\n\ncompute = {cls.__name__}.load("BLOCK_NAME")'
+        return dedent(cls._code_example or f"```python\n{code}\n```")
 
     @classmethod
     def _to_block_type(cls) -> BlockType:

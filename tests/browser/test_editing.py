@@ -1,5 +1,8 @@
 """A saved block, edited again in the page that is already open."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+
 import pytest
 from playwright.sync_api import expect
 from prefect.settings import temporary_settings
@@ -97,3 +100,16 @@ def test_a_new_block_has_the_defaults_and_keeps_what_was_typed(ui):
     ui.click("tab", "Empty")
     ui.save_block()
     assert fields_of(SlurmCluster, "typed") == typed.model_dump() | {"options": {}}
+
+
+@pytest.mark.parametrize("slug", BLOCKS)
+def test_the_snippet_on_a_blocks_page_loads_that_block(ui, slug):
+    block = BLOCKS[slug][0]
+    ui.visit(f"blocks/block/{save(block, 'pasted')}")
+    lines = ui.page.locator(".cm-content").first.locator(".cm-line")
+    expect(lines.last).to_contain_text('.load("pasted")')
+    names = {}
+    with ThreadPoolExecutor() as outside_the_event_loop:
+        code = "\n".join(lines.all_inner_texts())
+        outside_the_event_loop.submit(copy_context().run, exec, code, names).result()
+    assert names["compute"].model_dump() == block.model_dump()
