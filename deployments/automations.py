@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import StateType
-from prefect.events.actions import ChangeFlowRunState
+from prefect.events.actions import ActionTypes, ChangeFlowRunState
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
 
 from prefect_training.errors import InvalidInput
@@ -49,12 +49,20 @@ def install(client: SyncPrefectClient, automation: AutomationCore, replace: bool
         return "created"
     found = named[0]
     ours = {field: getattr(automation, field) for field in automation.model_fields_set}
-    ours["actions"] = [*automation.actions, *(a for a in found.actions if type(a) is not ChangeFlowRunState)]
+    ours["actions"] = _with_ours(found.actions, automation.actions[0])
     wanted = AutomationCore(**{field: getattr(found, field) for field in _EDITABLE} | ours)
     if not replace or (found.trigger, found.enabled) == (wanted.trigger, wanted.enabled):
         return "unchanged"
     client.update_automation(found.id, wanted)
     return "updated"
+
+
+def _with_ours(actions: list[ActionTypes], ours: ActionTypes) -> list[ActionTypes]:
+    """Ours takes the place of the first that sets the same state. Its message varies with the settings."""
+    for place, action in enumerate(actions):
+        if action.model_dump(exclude={"message"}) == ours.model_dump(exclude={"message"}):
+            return [*actions[:place], ours, *actions[place + 1 :]]
+    return [ours, *actions]
 
 
 def _mark_crashed(silence: timedelta) -> AutomationCore:

@@ -3,8 +3,10 @@
 import pytest
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import BlockDocumentCreate, BlockSchemaCreate
+from prefect.events.actions import ChangeFlowRunState, DoNothing
 
 from prefect_training.blocks import LocalMachine
+from prefect_training.deployments import automations
 from prefect_training.deployments.server import prepare
 
 pytestmark = pytest.mark.xdist_group("prefect")
@@ -35,3 +37,17 @@ def test_blocks_saved_with_an_earlier_form_get_todays_and_keep_their_values(clie
     assert moved.block_schema.fields["properties"] == LocalMachine.model_json_schema()["properties"]
     assert moved.data == data
     assert client.read_block_document(later.id).block_schema_id == later.block_schema_id
+
+
+@pytest.mark.parametrize("which", range(3))
+def test_peoples_actions_outlast_a_new_setting_in_their_order(client, which):
+    first, second = (automations.choose(*given)[which][0] for given in (("10m", 1), ("20m", 2)))
+    (ours,), (new,) = first.actions, second.actions
+    before = [DoNothing(), ChangeFlowRunState(state=ours.state, name="Theirs")]
+    after = [ChangeFlowRunState(state="FAILED"), ours.model_copy(update={"message": "Theirs"})]
+    made = client.create_automation(first.model_copy(update={"actions": [*before, ours, *after]}))
+    try:
+        assert automations.install(client, second, replace=True) == "updated"
+        assert client.read_automation(made).actions == [*before, new, *after]
+    finally:
+        client.delete_automation(made)
