@@ -57,13 +57,20 @@ def logs(job: str, /, *, compute: str | None = None, key: str | None = None, fol
     """Print a job's log.
 
     Args:
-        job: Its name or id. Of several with one name, the newest is meant.
+        job: Its name or id. Of several with one name, the newest is meant, and all are listed.
         compute: A saved block, as slug/name. This machine if unset.
         key: Look only among the jobs with this key or flow run id.
         follow: Go on until the job ends.
     """
     backend = load_compute(compute).backend()
-    attempt = _find(backend, _in_scope(backend, key), job)[-1]
+    found = _find(backend, _in_scope(backend, key), job)
+    attempt = found[-1]
+    if len(found) > 1:
+        print(
+            f"{len(found)} jobs match {job!r}. This is the log of the newest, {attempt.job_name}. "
+            f"For another, give its full name.\n{_table(_rows(_statuses(backend, found)))}",
+            file=sys.stderr,
+        )
     label, _, number = job.rpartition("-")
     if attempt.folder.endswith(f"/{label}") and number.isdecimal() and 0 < int(number) < attempt.number:
         attempt = attempt.model_copy(update={"number": int(number)})
@@ -100,7 +107,7 @@ def cancel(*jobs: str, compute: str | None = None, key: str | None = None) -> No
         statuses = _statuses(backend, _find(backend, known, job) if jobs else known)
         found = {attempt: status for attempt, status in statuses.items() if not _has_ended(status)}
         if len({attempt.scope for attempt in found}) > 1:
-            table = _table([_row(attempt, status) for attempt, status in found.items()])
+            table = _table(_rows(found))
             raise InvalidInput(
                 f"Several runs have a job {job!r}. Give its full name or id, or --key.\n{table}"
             )
@@ -147,6 +154,10 @@ def _find(backend: Backend, attempts: Sequence[Attempt], job: str) -> list[Attem
         f"There is no job {job!r} in {backend.files.root}. "
         "See `prefect-training jobs list`, and give --compute if it runs elsewhere."
     )
+
+
+def _rows(statuses: dict[Attempt, JobStatus | None]) -> list[dict[str, str]]:
+    return [_row(attempt, status) for attempt, status in statuses.items()]
 
 
 def _row(attempt: Attempt, status: JobStatus | None) -> dict[str, str]:
