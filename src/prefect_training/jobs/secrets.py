@@ -6,6 +6,16 @@ import shlex
 from collections.abc import Mapping
 
 _SECRET_NAME = re.compile(r"SECRET|PASSW|CREDENTIAL|AUTHORIZATION|(TOKEN|KEY|AUTH)(?![A-Z])", re.IGNORECASE)
+# Where those words mean a field's name, a piece of text or a file. Any other name stays secret.
+_HARMLESS = re.compile(
+    r"""(?<![A-Z0-9])(
+        (METRIC|OBJECTIVE|MONITOR|LOSS|SCORE|REWARD|SORT|GROUP|JOIN|PARTITION|FOREIGN|COLUMN|FIELD|DICT
+            |LABEL|TARGET|FEATURE|INPUT|OUTPUT|TEXT|CAPTION|PROMPT|SPLIT|PUBLIC)[_-]?KEY
+        |(BOS|EOS|PAD|UNK|SEP|CLS|MASK|STOP|SPECIAL|PLACEHOLDER)[_-]?TOKEN
+        |(KEY|TOKEN|AUTH)[_-](FILE|PATH|DIR|SOCK|NAME|TYPE|METHOD|COLUMN|FIELD|SIZE|LENGTH|LIMIT|BUDGET)$
+    )""",
+    re.IGNORECASE | re.VERBOSE,
+)
 # As a `setup` line, `set -x` or `env` writes it. A value that the shell has yet to work out is no secret.
 _ASSIGNMENT = re.compile(r"""\b([A-Z][A-Z0-9_]*)=(?:'([^'\n]+)'|"([^"$`\n]+)"|([^\s'"$`;]+))""")
 # Masking "1" or "true" would garble every log.
@@ -13,7 +23,7 @@ _SHORTEST_SECRET = 6
 
 
 def is_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name))
+    return bool(_SECRET_NAME.search(_HARMLESS.sub("_", name)))
 
 
 def redact(text: str, env: Mapping[str, str]) -> str:
