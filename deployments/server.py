@@ -70,7 +70,8 @@ def _refresh_forms(client: SyncPrefectClient, kinds: dict[str, type[blocks.Compu
             # One with other fields is a subclass's or a later release's.
             fits = saved.block_schema.fields.get("properties", {}).keys() <= kind.model_fields.keys()
             if fits and saved.block_schema_id != kind._block_schema_id:
-                update = BlockDocumentUpdate(block_schema_id=kind._block_schema_id)
+                # The server ignores an update without `data`, and merges this into what is there.
+                update = BlockDocumentUpdate(block_schema_id=kind._block_schema_id, data={})
                 client.update_block_document(saved.id, update)
 
 

@@ -10,7 +10,7 @@ from tests.support.processes import BIN, eventually, free_port, running
 
 NO_TRAFFIC = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 OUTSIDE = re.compile(r"^(?!http://127\.0\.0\.1:)")
-WRITES = re.compile(r"^http://127\.0\.0\.1:\d+/api/.*(create_flow_run|set_state|block_documents/)$")
+WRITES = re.compile(r"^http://127\.0\.0\.1:\d+/api/.*(create_flow_run|set_state|block_documents/[\w-]*)$")
 
 
 def send_until_taken(route):

@@ -66,8 +66,8 @@ def save(block, name):
     return block.save(name, overwrite=True, _sync=True)
 
 
-def fields_of(kind, name):
-    return kind.load(name, _sync=True).model_dump()
+def saved(kind, name):
+    return dict(kind.load(name, _sync=True))
 
 
 @pytest.mark.parametrize("slug", BLOCKS)
@@ -79,7 +79,7 @@ def test_a_block_keeps_its_fields_however_often_it_is_edited(ui, slug):
         ui.type(title, text)
         eventually(lambda: all(shown[title] in ui.shown(title) for title in shown), PATIENCE)
         ui.save_block()
-        assert fields_of(block, "edited") == block.model_dump() | {title.lower(): text}
+        assert saved(block, "edited") == dict(block) | {title.lower(): text}
 
 
 def test_a_new_block_has_the_defaults_and_keeps_what_was_typed(ui):
@@ -89,17 +89,26 @@ def test_a_new_block_has_the_defaults_and_keeps_what_was_typed(ui):
     ui.type("Work folder", "/scratch/lab")
     ui.field("Set-up lines").get_by_role("button", name="Add item").click()
     ui.type("Set-up lines", "module load cuda")
-    ui.click("tab", "JSON")
+    ui.click("tab", "New JSON")
     ui.type("Other sbatch options", '{"exclusive": true}')
     ui.save_block()
     typed = SlurmCluster(work_dir="/scratch/lab", setup=["module load cuda"], options={"exclusive": True})
-    assert fields_of(SlurmCluster, "typed") == typed.model_dump()
+    assert saved(SlurmCluster, "typed") == dict(typed)
 
     ui.edit_block()
     expect(ui.field("Other sbatch options")).to_contain_text("exclusive")
-    ui.click("tab", "Empty")
+    ui.type("Other sbatch options", '{"constraint": "a100"}')
     ui.save_block()
-    assert fields_of(SlurmCluster, "typed") == typed.model_dump() | {"options": {}}
+    assert saved(SlurmCluster, "typed") == dict(typed) | {"options": {"constraint": "a100"}}
+
+
+def test_the_older_ui_shows_and_keeps_a_mapping(ui):
+    block = BLOCKS["slurm-cluster"][0]
+    ui.page.goto(f"{ui.site}/blocks/block/{save(block, 'older')}/edit")
+    ui.click("button", "Skip")
+    expect(ui.page.locator("form").first).to_contain_text("a100")
+    ui.save_block()
+    assert saved(block, "older") == dict(block)
 
 
 @pytest.mark.parametrize("slug", BLOCKS)
@@ -112,4 +121,4 @@ def test_the_snippet_on_a_blocks_page_loads_that_block(ui, slug):
     with ThreadPoolExecutor() as outside_the_event_loop:
         code = "\n".join(lines.all_inner_texts())
         outside_the_event_loop.submit(copy_context().run, exec, code, names).result()
-    assert names["compute"].model_dump() == block.model_dump()
+    assert dict(names["compute"]) == dict(block)

@@ -46,10 +46,10 @@ def block_form(form: Schema, first: Sequence[str] = ()) -> Schema:
         if default := field.pop("default", None):
             field["description"] = f"{field.get('description', '')} {default} if unset.".lstrip()
         if field.get("type") == "object":
-            field["anyOf"] = [
-                {"title": "Empty", "type": "object", "properties": {}, "maxProperties": 0},
-                # A tab has an editor only by way of `allOf`.
-                {"title": "JSON", "type": "object", "allOf": [{"type": "object"}]},
+            # Not `anyOf`, which would cost the older UI its editor. A tab has one only by way of `allOf`.
+            field["oneOf"] = [
+                {"title": "Current", "type": "object", "properties": {}, "maxProperties": 0},
+                {"title": "New JSON", "type": "object", "allOf": [{"minProperties": 1}]},
             ]
     return form
 
