@@ -6,10 +6,13 @@ from prefect.blocks.core import Block
 from pydantic import BeforeValidator, GetJsonSchemaHandler
 
 from prefect_training.blocks.compute import Compute
+from prefect_training.blocks.loading import explain_picked_blocks, why_not_loaded
 from prefect_training.blocks.local import LocalMachine
 from prefect_training.errors import InvalidInput
 from prefect_training.jobs.config import validated
 from prefect_training.jobs.forms import Schema, form_field
+
+explain_picked_blocks()
 
 
 def _kinds() -> dict[str, type[Compute]]:
@@ -33,7 +36,10 @@ def _from_fields(given: Any) -> Any:
         raise ValueError("no block was picked; pick a saved one, or add one with the picker's Add button")
     if saved_id := given.get("_block_document_id"):
         # The saved block has the secrets; the fields have asterisks.
-        return Block.load_from_ref(saved_id)
+        try:
+            return Block.load_from_ref(saved_id)
+        except (ValueError, RuntimeError) as error:
+            raise ValueError(why_not_loaded(error) or str(error)) from None
     if (kind := _kinds().get(given.get("block_type_slug", ""))) is None:
         raise ValueError(f"name a saved block as slug/name, or add a block_type_slug: {', '.join(_kinds())}")
     return validated(kind, given, "compute")
@@ -98,6 +104,10 @@ def load_compute(choice: Compute | str | None) -> Compute:
     kind = _kinds()[slug]
     try:
         return cast(Compute, kind.load(name))
+    except RuntimeError as error:
+        if why := why_not_loaded(error):
+            raise InvalidInput(f"compute: {why}") from None
+        raise
     except ValueError:
         raise InvalidInput(
             f"compute: there is no saved block {slug}/{name}. See `prefect block ls`, "

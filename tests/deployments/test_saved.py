@@ -8,6 +8,7 @@ from prefect.events.actions import ChangeFlowRunState, DoNothing
 from prefect_training.blocks import LocalMachine
 from prefect_training.deployments import automations
 from prefect_training.deployments.server import prepare
+from prefect_training.flows.job import job
 
 pytestmark = pytest.mark.xdist_group("prefect")
 
@@ -51,3 +52,34 @@ def test_peoples_actions_outlast_a_new_setting_in_their_order(client, which):
         assert client.read_automation(made).actions == [*before, new, *after]
     finally:
         client.delete_automation(made)
+
+
+def ways_to_name(saved):
+    return {
+        "picked": {"local-machine": {"$ref": {"block_document_id": str(saved.id)}}},
+        "fields": {"block_type_slug": "local-machine", "_block_document_id": str(saved.id)},
+        "name": f"local-machine/{saved.name}",
+    }
+
+
+def failure_with(client, compute):
+    state = job({"name": "nap", "command": ["true"]}, compute, return_state=True)
+    assert state.is_failed()
+    return client.read_flow_run(state.state_details.flow_run_id).state.message
+
+
+@pytest.mark.parametrize(
+    ("way", "words"), [("picked", "was deleted"), ("fields", "was deleted"), ("name", "no saved block")]
+)
+def test_a_run_says_that_its_block_was_deleted(client, way, words):
+    saved = save_with_form(client, "gone", {}, {})
+    client.delete_block_document(saved.id)
+    assert words in failure_with(client, ways_to_name(saved)[way])
+
+
+@pytest.mark.parametrize("way", ["picked", "fields", "name"])
+def test_a_run_says_which_field_of_its_block_is_wrong(client, way):
+    saved = save_with_form(client, f"wrong-{way}", {}, {"max_jobs": 0})
+    message = failure_with(client, ways_to_name(saved)[way])
+    assert saved.name in message
+    assert "max_jobs: Input should be greater than or equal to 1. Edit it" in message
