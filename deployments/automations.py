@@ -1,10 +1,11 @@
 """The automations that bring a run back to its jobs with nobody watching."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.objects import StateType
-from prefect.events.actions import ActionTypes, ChangeFlowRunState
+from prefect.events.actions import Action, ChangeFlowRunState
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
 
 from prefect_training.errors import InvalidInput
@@ -57,7 +58,7 @@ def install(client: SyncPrefectClient, automation: AutomationCore, replace: bool
     return "updated"
 
 
-def _with_ours(actions: list[ActionTypes], ours: ActionTypes) -> list[ActionTypes]:
+def _with_ours(actions: Sequence[Action], ours: Action) -> list[Action]:
     """Ours takes the place of the first that sets the same state. Its message varies with the settings."""
     for place, action in enumerate(actions):
         if action.model_dump(exclude={"message"}) == ours.model_dump(exclude={"message"}):
