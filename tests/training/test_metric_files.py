@@ -36,6 +36,10 @@ def state(*losses):
         ),
         pytest.param('{"loss": [0.5, 0.25], "val_loss": [1, 2]}', "loss", id="Keras"),
         pytest.param('{"loss": {"0": 0.5, "1": 0.25}}', "loss", id="pandas"),
+        pytest.param('{"10": {"loss": 0.25}, "9": {"loss": 0.5}}', "loss", id="epochs sorted as text"),
+        pytest.param(",loss\n0,0.5\n1,0.25\n", "LOSS", id="pandas' index"),
+        pytest.param('{"loss": [[1, 0.5], [2, 0.25]]}', "loss.1", id="pairs"),
+        pytest.param("0.5\r\n 0.25\n\n", "loss", id="bare numbers"),
     ],
 )
 def test_what_frameworks_write(text, column, tmp_path):
@@ -83,8 +87,11 @@ def test_a_file_that_came_with_the_source_is_not_the_trials(tmp_path):
         ("log", "epoch,top1\n1,2\n", "no number under loss, but has under epoch, top1"),
         ("log", '{"train": {"loss": 1}, "val": {"loss": 2}}', "could be train.loss or val.loss"),
         ("log", "[" * 100_000, "cannot be read"),
+        ("log", ",top1\n0,2\n", "no number under loss, but has under top1"),
+        ("log", '{"loss": [[1, 0.5]]}', "but has under loss.0, loss.1"),
+        ("log", '{"0": {"loss": 1}, "macro avg": {"loss": 2}}', "could be 0.loss or macro avg.loss"),
     ],
-    ids=["no file", "no column", "two columns", "nested"],
+    ids=["no file", "no column", "two columns", "nested", "index", "pairs", "classes"],
 )
 def test_a_metric_that_is_not_found_says_what_is_there(name, text, words, tmp_path):
     (tmp_path / name).write_text(text)

@@ -62,7 +62,10 @@ def bars(losses, batches):
         ("│   test_loss   │   0.125   │", "test_loss", [0.125]),
         ("\x1b[32mloss\x1b[0m: \x1b[1m0.5\x1b[0m\r\nloss: 0.5\r\n", "loss", [0.5, 0.5]),
         ("Acc@1: 75.5% Acc@5: 92.", "Acc@1", [75.5]),
-        ("loss=1,234.5 loss=0,5 loss=3/10 loss=12:30 loss=1.2k loss=1.5e- loss=0.12...", "loss", []),
+        ("loss=1,234.5 loss=0,5 loss=3/10 loss=12:30 loss=1.2k loss=1.5e- loss=0.12… loss=1..5", "loss", []),
+        ("Epoch: 1/2... loss: 0.41... val_loss: 0.5...", "loss", [0.41]),
+        ("| loss | 0.9 | 0.5 |\n| loss | 0.25 | lower is better |", "loss", [0.25]),
+        ("Epoch 1/3 [12s] loss: 0.9\nEpoch 2/3 [11s] loss: 0.5\n", "loss", [0.9, 0.5]),
     ],
 )
 def test_what_frameworks_print(text, name, values):
@@ -89,6 +92,23 @@ def test_a_redraw_is_not_a_step(batches, size):
 def test_a_bar_with_a_running_loss_gives_a_step_for_each_pass():
     passes = ["".join(f"\r{n}0%|#| {n}/4 [00:01, loss={epoch}.{n}]" for n in range(1, 5)) for epoch in (2, 1)]
     assert history("\n".join(passes) + "\n") == [2.4, 1.4]
+
+
+def test_the_best_is_taken_from_one_bar_over_all_epochs_but_not_from_running_values():
+    bar = "".join(f"\r{n}0%|#| {n}/3 [00:01<00:01, loss={loss}]" for n, loss in enumerate([0.9, 0.2, 0.4], 1))
+    assert reader(bar + "\n", source={"take": "min"}).values == {"loss": 0.2}
+    assert reader((bar + "\n") * 2, source={"take": "min"}).values == {"loss": 0.4}
+
+
+@pytest.mark.parametrize("bar", ["━━━━ 0s 2ms/step", "[====] - 0s 2ms/step"])
+def test_keras_gives_a_step_for_each_epoch_even_on_a_plateau(bar):
+    draws = "".join(f"\b\b\r {n}/4 {bar} - loss: 0.1" for n in range(1, 5))
+    text = f"Epoch 1/3\n{draws}\r4/4 {bar} - loss: 0.5 - val_loss: 0.7\n" * 3
+    assert (history(text), history(text, "val_loss")) == ([0.5] * 3, [0.7] * 3)
+
+
+def test_a_line_printed_behind_a_bar_is_a_step():
+    assert history("".join(f"\r{n}0%|#| {n}/3 [00:01<?, ?it/s]loss: 0.5\n" for n in range(3))) == [0.5] * 3
 
 
 def test_a_bar_that_echoes_a_printed_value_adds_no_step():

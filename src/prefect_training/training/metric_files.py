@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from prefect_training.training.numbers import number_in
+from prefect_training.training.numbers import VALUE, number_in
 
 # The date of every file in a snapshot. Zip, which pip builds packages with, cannot hold one before 1980.
 SNAPSHOT_TIME = 946684800
@@ -39,8 +39,8 @@ def columns_in(text: str, *, finished: bool) -> Columns:
 
 
 def _csv_cells(text: str) -> Iterator[tuple[str, str]]:
-    if len(text.split()) == 1 and number_in(text.strip()):
-        yield "", text.strip()  # Such as from `echo 0.5 > score.txt`.
+    if all(re.fullmatch(VALUE, line.strip()) for line in text.splitlines() if line.strip()):
+        yield from (("", number) for number in text.split())  # Such as from `echo 0.5 >> score.txt`.
         return
     delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
     rows = [row for row in csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True) if row]
@@ -67,24 +67,32 @@ def _json_cells(text: str) -> Iterator[tuple[str, str]]:
 
 
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict) and all(map(str.isdecimal, value)):
+        # Keys that count epochs are a list by other means.
+        value = [value[key] for key in sorted(value, key=int)]
     if isinstance(value, dict):
         for key, item in value.items():
-            # Keys that count epochs are a list by other means.
-            yield from _leaves(item, path if key.isdecimal() else f"{path}.{key}" if path else key)
+            yield from _leaves(item, f"{path}.{key}" if path else key)
     elif isinstance(value, list):
         for item in value:
-            yield from _leaves(item, path)
+            if isinstance(item, list):
+                # A row such as [step, value] has a column for each place.
+                for place, cell in enumerate(item):
+                    yield from _leaves(cell, f"{path}.{place}" if path else str(place))
+            else:
+                yield from _leaves(item, path)
     else:
         yield path, str(value)
 
 
 def matching(columns: Columns, wanted: str) -> list[str]:
-    """The columns that a name can mean: itself, in any case, or the end of a dotted path."""
+    """The columns that a name can mean: itself in any case, a dotted path's end, or a file's bare numbers."""
     folded = wanted.casefold()
     return (
         [name for name in columns if name == wanted]
-        or [name for name in columns if name.casefold() in (folded, "")]
+        or [name for name in columns if name.casefold() == folded]
         or [name for name in columns if name.casefold().endswith(f".{folded}")]
+        or [""] * (list(columns) == [""])
     )
 
 
@@ -147,7 +155,7 @@ class MetricFile:
         if len(names) > 1:
             self._fault = f"In {path}, {self._column} could be {' or '.join(names)}: set column to one."
         else:
-            listed = ", ".join([name for name in columns if columns[name]][:_LISTED]) or "nothing"
+            listed = ", ".join([name for name in columns if name and columns[name]][:_LISTED]) or "nothing"
             self._fault = f"{path} has no number under {self._column}, but has under {listed}."
         # As floats, so that 0.50 repeats 0.5 and one NaN another.
         return [repr(float(number)) for number in columns[names[0]]] if len(names) == 1 else []

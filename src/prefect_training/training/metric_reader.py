@@ -5,7 +5,7 @@ from prefect_training.jobs.logs import LogReader
 from prefect_training.jobs.records import Attempt
 from prefect_training.jobs.states import JobState
 from prefect_training.training.description import Training
-from prefect_training.training.metrics import Metrics, names_seen, taken
+from prefect_training.training.metrics import Metrics, names_seen
 
 
 class MetricReader:
@@ -29,7 +29,8 @@ class MetricReader:
     @property
     def values(self) -> dict[str, float]:
         """The value that counts, of each metric that has any."""
-        return {name: taken(seen, self._sources[name].take) for name, seen in self.history.items() if seen}
+        seen = filter(self.history.get, self.history)
+        return {name: self._metrics.value(name, self._sources[name].take) for name in seen}
 
     def names_seen(self) -> str:
         return names_seen(LogReader(self._backend, self.attempt).new_lines(ended=True))

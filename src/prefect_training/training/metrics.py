@@ -14,7 +14,9 @@ from prefect_training.training.numbers import VALUE, number_in
 MARK = "prefect-training:"
 _RELAYED = re.compile(rf"{MARK} (metric|earlier) (.+)=(\S+) (?:last|min|max)=\S+")
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\0\b]")
-_BAR = re.compile(r"\d%\||\d/\d+ +[\[\u2501]")
+_BAR = re.compile(r"\d%\||\d/\d+ \[\d+:[\d:]+<")
+_END_OF_BAR = re.compile(r"\[\d+:[\d:]+[<,](?:[^][]|\[[^][]*\])*\]")
+_KERAS_BAR = re.compile(r" *(\d+)/(\d+|Unknown) +(?:\[[=>.]{2}|\u2501|\d+s )")
 _COUNTER = re.compile(r"(?<![\d.])(\d{1,15})/(\d{1,15})(?![\d.])")
 _NAMED_NUMBER = re.compile(rf"""(?<![\w/.@-])([A-Za-z_][\w/.@-]{{0,60}})["']?\s*[=:]\s*{VALUE}""")
 _REST_OF_NUMBER = re.compile(r"[eE][-+]?\d+|\.?\u2026|")
@@ -35,7 +37,8 @@ def check_pattern(pattern: str) -> str:
 def default_pattern(name: str) -> str:
     """Matches `name=0.5`, `name: 0.5`, `"name": "0.5"` and `| name | 0.5`, but not `val_name=0.5`."""
     name, wall = re.escape(name), r"[|\u2502]"
-    return rf"""(?:(?:^|[^\w/.@-]){name}["']?\s*[=:]|{wall} +{name} +{wall})\s*{VALUE}"""
+    row_of_one_number = rf"{wall} +{name} +{wall}(?! *\S+ *{wall} *[-\d])"
+    return rf"""(?:(?:^|[^\w/.@-]){name}["']?\s*[=:]|{row_of_one_number})\s*{VALUE}"""
 
 
 def written_default(name: str) -> str:
@@ -77,12 +80,18 @@ class _Steps:
         self._drawn = ""  # What the bar shows now.
         self._draws = self._position = 0
         self._is_step = self._flickers = self._last_was_drawn = False
+        # The lowest and highest drawn, until a second pass shows that the bar does not count epochs.
+        self._extremes: list[float] | None = []
+
+    def value(self, take: str) -> float:
+        return taken([*(self._extremes or ()), *self.values], take)
 
     def printed(self, number: str) -> None:
         if self._drawn and _rounds_to(float(number), self._drawn):
             if self._is_step and self._last_was_drawn:
                 self.values.pop()
             self._is_step = True
+        self._extremes = None
         self._drawn = self._drawn if self._is_step else ""
         self.values.append(float(number))
         self._last_was_drawn = False
@@ -91,13 +100,15 @@ class _Steps:
         position, total = counter or (0, 0)
         if position < self._position:
             self.settle()
-            self._flickers = False
+            self._flickers, self._extremes = False, None
         self._position = position
         if number != self._drawn:
             self._flickers |= bool(self._drawn) and not self._is_step
             self._drawn, self._draws = number, 0
             echoes_a_line = self.values and not self._last_was_drawn and _rounds_to(self.values[-1], number)
             self._is_step = bool(echoes_a_line)
+            if self._extremes is not None:
+                self._extremes = [taken([*self._extremes, float(number)], take) for take in ("min", "max")]
         self._draws += 1
         if is_final or position >= total or (self._draws >= _STEADY_DRAWS and not self._flickers):
             self.settle()
@@ -132,11 +143,11 @@ class Metrics:
 
     def feed(self, text: str) -> None:
         """A piece of the log that does not end in the middle of a line or of a bar."""
-        for line, end in re.findall(r"([^\r\n]*)(\r*\n|\r|\Z)", _COLOUR_CODE.sub("", text))[:-1]:
+        for line, end in re.findall(r"([^\r\n]*)(\r{0,3}\n|\r|\Z)", _COLOUR_CODE.sub("", text))[:-1]:
             if line.startswith(MARK):
                 self._relayed(line)
-            else:
-                self._printed(line, goes_on=end == "\r")
+            elif line:
+                self._shown(line, goes_on=end == "\r")
             # tqdm wipes its bar with spaces before it writes a line of text.
             self._is_redrawing = end == "\r" and not line.isspace()
 
@@ -145,17 +156,39 @@ class Metrics:
         for steps in self._steps.values():
             steps.settle()
 
-    def _printed(self, line: str, goes_on: bool) -> None:
+    def value(self, name: str, take: str) -> float:
+        """The one that counts, of a metric that has any."""
+        return self._steps[name].value(take)
+
+    def _shown(self, line: str, goes_on: bool) -> None:
+        if keras := _KERAS_BAR.match(line):
+            # Keras ends each epoch on a line that stays.
+            if not goes_on and keras[1] == keras[2] and "ETA:" not in line:
+                self._printed(line)
+        elif goes_on:
+            self._drawn(line, goes_on)
+        elif not (self._is_redrawing or _BAR.search(line)):
+            self._printed(line)
+        elif (bar := _END_OF_BAR.search(line)) and line[bar.end() :].strip():
+            # A plain print() lands behind the bar.
+            self._drawn(line[: bar.end()], goes_on=True)
+            self._printed(line[bar.end() :])
+        else:
+            self._drawn(line, goes_on)
+
+    def _printed(self, line: str) -> None:
         for name, pattern in self._patterns.items():
             for number in _numbers(pattern, line):
-                if goes_on or self._is_redrawing or _BAR.search(line):
-                    # The last counter before the value: in `Epoch 2/9 ... 30/80` it counts the batches.
-                    counters = _COUNTER.findall(line)
-                    counter = (int(counters[-1][0]), int(counters[-1][1])) if counters else None
-                    is_final = not goes_on and (self._is_redrawing or not counter)
-                    self._steps[name].drawn(number, counter, is_final)
-                else:
-                    self._steps[name].printed(number)
+                self._steps[name].printed(number)
+
+    def _drawn(self, line: str, goes_on: bool) -> None:
+        # In `Epoch 2/9 ... 30/80` the last counter counts the batches.
+        counters = _COUNTER.findall(line)
+        counter = (int(counters[-1][0]), int(counters[-1][1])) if counters else None
+        is_final = not goes_on and (self._is_redrawing or not counter)
+        for name, pattern in self._patterns.items():
+            for number in _numbers(pattern, line):
+                self._steps[name].drawn(number, counter, is_final)
 
     def _relayed(self, line: str) -> None:
         match = _RELAYED.fullmatch(line)

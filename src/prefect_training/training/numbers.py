@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import re
 
-NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?)(?![A-Za-z_]))"
+NUMBER = r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?|(?i:nan|inf(?:inity)?)(?![A-Za-z_]))"
 # '0.5', tensor(0.5), np.float32(0.5), tensor([0.5])
 _WRAPPING = r"""["']?(?:(?:(?:np|numpy)\.float\d+|[Tt]ensor|[Aa]rray)\((?:\[(?=[^,\]]{1,40}\]))?)?"""
-# What follows part of a number: 1,234 or 0,5 or 3/10 or 12:30 or a date; 1.5e- or 0.12... or 1.2k.
-_NO_REST = r"(?!\d|[.,/:_x-]\d|[eE](?![A-Za-z])|\.\.|\.?\u2026|[kKMGB]\b)"
+# What follows part of a number: 1,234 or 0,5 or 3/10 or 12:30 or a date; 1..5 or 1.5e- or 1.2k.
+_NO_REST = r"(?!\d|[.,/:_x-]\d|[eE](?![A-Za-z])|\.\.\d|\.?\u2026|[kKMGB]\b)"
 VALUE = rf"{_WRAPPING}({NUMBER}){_NO_REST}"
 
 _VALUE = re.compile(rf"\s*{VALUE}")

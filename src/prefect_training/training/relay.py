@@ -54,9 +54,11 @@ class Relay:
             self._log.end()
         for name, values in self._log.history.items():
             lines += [self._line("metric", name, value) for value in values[self._told[name] :]]
-            # A printed value may since have taken the place of the rounded one that a bar showed.
-            if status == 0 and values and self._counting.pop(name) != taken(values, self._takes[name]):
-                lines.append(self._line("earlier", name, taken(values, self._takes[name])))
+            # What counts may be none of those told: a bar rounds, and draws values that are no steps.
+            if status == 0 and values:
+                counts = self._log.value(name, self._takes[name])
+                if self._counting.pop(name) != counts:
+                    lines.append(self._line("earlier", name, counts))
             self._told[name] = len(values)
         if status is not None or time.monotonic() > self._next_look:
             lines += self._look("metric", finished=status == 0)
