@@ -93,6 +93,7 @@ def test_hydra_overrides(name, value, word):
             "fit \\\r\n  '{{trial}}' '{\"a\": 1}' ${x} '&&' {params.lr}",
             ["{trial}", '{"a": 1}', "${x}", "&&", "0.1"],
         ),
+        ("# It's ours\nfit a#b  # why\n  <unk> '>1' '#'\n", ["a#b", "<unk>", ">1", "#", "--lr", "0.1"]),
         (["fit", 3, {"model_dir": None}, "a b", "{params.lr}"], ["3", "/my models", "a b", "0.1"]),
     ],
 )
@@ -111,10 +112,14 @@ def test_values_and_variables_hold_placeholders_too():
     made = process(
         "fit {params_file}",
         arg_style="none",
-        hyperparameters={"out": {"model_dir": None}, "prompt": "Q: {question}", "n": "{seed}"},
+        hyperparameters={"out": {"model_dir": None}, "prompt": "Q: {question}", "n": [{"seed": None}]},
         env={"LOGS": "{params.out}/logs"},
     )
-    assert json.loads(made.files["/params.json"]) == {"out": "/my models", "prompt": "Q: {question}", "n": 0}
+    assert json.loads(made.files["/params.json"]) == {
+        "out": "/my models",
+        "prompt": "Q: {question}",
+        "n": [0],
+    }
     assert made.env["LOGS"] == "/my models/logs"
 
 
@@ -144,6 +149,10 @@ def test_quoted_text_splits_into_its_words(words):
         ({"command": " "}, "it is empty"),
         ({"command": "fit 'a"}, "no closing quotation"),
         ({"command": "prepare && fit"}, "no shell reads the command, so &&"),
+        *(({"command": f"fit {end}"}, "no shell reads") for end in (">log", "2>/dev/null", "<in", "a; fit")),
+        ({"command": "python a.py\npython b.py"}, "the line that starts with python"),
+        ({"command": "cd code\nfit"}, "only a shell knows cd"),
+        ({"command": "fit {trial:03d}"}, r"takes no format. Write \{trial\}"),
         ({"command": "SEED=1 fit"}, "set SEED in env"),
         ({"command": "fit {modle_dir}"}, r"no placeholder \{modle_dir\}. Did you mean \{model_dir\}"),
         ({"command": "fit {lr}"}, r"no placeholder \{lr\}.*\{params.NAME\}"),
@@ -167,6 +176,8 @@ def test_a_faulty_description_is_refused(fields, words):
     [
         ("python fit.py {params.rate}", r"no placeholder \{params.rate\}.*\{params.lr\}"),
         ("python fit.py {data.images}", "--data images=LOCATION"),
+        ("python fit.py {params.lr:.3f}", "takes no format"),
+        ("bash -euo pipefail fti.sh", "there is no 'fti.sh'"),
         ("python -u fti.py", "there is no 'fti.py'"),
         ("python ../fit.py", "set source to its folder"),
         ("./fit.py", "not executable. Write python ./fit.py"),
@@ -210,8 +221,11 @@ def test_a_launcher_that_cannot_learn_of_other_nodes_is_refused(command):
         ({"script": "fit.py"}, "set arg_style: flags"),
         ({"command": "fit"}, "Nothing names {model_dir}"),
         ({"command": "fit {model_dir} $DATA"}, "$DATA is passed as it is written"),
+        ({"command": "fit {model_dir}/amp-{params.amp}"}, "keeps amp out of {args}"),
     ],
 )
 def test_what_is_seldom_meant_gets_a_note(fields, note):
     assert note in describe_choices(search({"amp": [True, False]}, **fields))["Note"]
-    assert "Note" not in describe_choices(search({"amp": [True, False]}, command="fit {model_dir}"))
+    assert "Note" not in describe_choices(
+        search({"amp": [True, False]}, command="fit {model_dir} a={params.amp}")
+    )

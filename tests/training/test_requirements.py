@@ -81,6 +81,13 @@ def test_a_requirements_file_brings_the_files_that_it_names(project):
     assert installed(build(project, "requirements.txt")) == ["lone-1.0", "part-1.0", "slow-1.0", "tool-1.0"]
 
 
+@pytest.mark.parametrize("line", ["slow @ ./slow", "-e slow --config-settings editable_mode=compat"])
+def test_a_local_project_travels_however_it_is_named(line, project):
+    write_project(project / "slow", project.parent)
+    (project / "needs").write_text(f"--no-index\n# From C:\\\n{line}\n")
+    assert installed(build(project, "needs")) == ["slow-1.0"]
+
+
 def test_a_pyproject_is_installed_from_where_pip_is_told_to_look(project, monkeypatch):
     (project / "pyproject.toml").write_text(
         '[project]\nname = "a"\nversion = "1"\ndependencies = ["part<2"]\n'
@@ -109,6 +116,7 @@ def test_only_what_changes_the_environment_changes_its_id(project):
     [
         ("absent.txt", "cannot read"),
         ("environment.yml", "not in pip's format"),
+        ("setup.py", "part of a project"),
         ("loop.txt", "include each other"),
         ("broken.toml", "not valid TOML"),
         (["./absent"], "there is no ./absent"),
@@ -117,6 +125,7 @@ def test_only_what_changes_the_environment_changes_its_id(project):
 def test_faulty_requirements_are_refused(wanted, words, project):
     (project / "loop.txt").write_text("-r loop.txt")
     (project / "broken.toml").write_text("[")
+    (project / "setup.py").touch()
     with pytest.raises(InvalidInput, match=words):
         bundle(project, wanted)
 

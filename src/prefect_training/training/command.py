@@ -3,33 +3,40 @@
 import re
 import shlex
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 from pathlib import PurePath
 
 from prefect_training.world.entry import PYTHON
 
-# A word as it was typed, or a backslash that continues the line.
-_TYPED_WORD = re.compile(r"""\\\s|((?:[^\s'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+)""", re.DOTALL)
-_OPERATOR = re.compile(r"&&?|\|[|&]?|;|[12&]?>>?(&[12])?|<")
+# A backslash that continues the line, a comment, a new line, or a word as it was typed.
+_PIECE = re.compile(r"""\\\s|#[^\n]*|(\n|(?:[^\s'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+|\S)""", re.DOTALL)
+_OPERATOR = re.compile(r"""(&&?|\|[|&]?)$|[12&]?>|<(?![^<>]+>)|.*(?<!\\);$""")
 _SHELLS = ("bash", "sh", "zsh")
+_USE_A_SCRIPT = "Put these steps in a shell script and run that"
 
 
 def words_of(command: str | Sequence[str]) -> list[str]:
     """Text is split as a shell would split it, but nothing in it is expanded."""
     if not isinstance(command, str):
         return list(command)
-    command = command.replace("\\\r\n", "\\\n")
+    pieces = list(filter(None, _PIECE.findall(command.replace("\\\r\n", "\\\n"))))
+    typed = [piece for piece in pieces if piece != "\n"]
     try:
-        shlex.split(command)
+        words = [shlex.split(word)[0] for word in typed]
     except ValueError as error:
         raise ValueError(f"{str(error).lower()}; mend it, or give the command as a list of words") from None
-    typed = [word for word in _TYPED_WORD.findall(command) if word]
-    if operator := next(filter(_OPERATOR.fullmatch, typed), None):
+    if operator := next(filter(_OPERATOR.match, typed), None):
         raise ValueError(
             f"no shell reads the command, so {operator} would be passed as an argument. "
-            "Put these steps in a shell script and run that, or quote it"
+            f"{_USE_A_SCRIPT}, or quote it"
         )
-    return [shlex.split(word)[0] for word in typed]
+    for before, word in pairwise(dropwhile(str.isspace, pieces)):
+        if before == "\n" and (is_python(word) or word in (*_SHELLS, "torchrun")):
+            raise ValueError(
+                f"the line that starts with {word} would be passed as arguments. "
+                f"{_USE_A_SCRIPT}, or end the line before it with a backslash"
+            )
+    return words
 
 
 def check_words(words: Sequence[str]) -> None:
@@ -37,6 +44,8 @@ def check_words(words: Sequence[str]) -> None:
         raise ValueError("it is empty; name the program to run")
     if re.match(r"\w+=", words[0]):
         raise ValueError(f"no shell reads the command, so set {words[0].partition('=')[0]} in env")
+    if words[0] in ("cd", "export", "source", "module"):
+        raise ValueError(f"no shell reads the command, and only a shell knows {words[0]}. {_USE_A_SCRIPT}")
 
 
 def is_python(word: str) -> bool:
@@ -45,8 +54,8 @@ def is_python(word: str) -> bool:
 
 def _operand(words: Sequence[str]) -> tuple[str, str]:
     """An interpreter's first word that is no option, and the word before it."""
-    pairs = pairwise(words)
-    return next(((a, b) for a, b in pairs if not (b.startswith("-") or a in ("-W", "-X", "-o"))), ("", ""))
+    takes_a_value = re.compile(r"-[WX]|-[a-z]*o").fullmatch
+    return next(((a, b) for a, b in pairwise(words) if not (b.startswith("-") or takes_a_value(a))), ("", ""))
 
 
 def program_in(words: Sequence[str]) -> str:

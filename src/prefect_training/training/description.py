@@ -34,7 +34,9 @@ def _unquoted(given: Any) -> Any:
     if isinstance(given, dict) and list(given.values()) == [None]:
         (name,) = given
         return f"{{{name}}}" if placeholders.is_ours(str(name)) else given
-    return given
+    if isinstance(given, dict):
+        return {key: _unquoted(item) for key, item in given.items()}
+    return list(map(_unquoted, given)) if isinstance(given, list) else given
 
 
 def _word(given: Any) -> Any:

@@ -12,7 +12,8 @@ from prefect_training.errors import InvalidInput
 FOLDERS = ("model_dir", "output_dir", "checkpoint_dir")
 NAMES = (*FOLDERS, "args", "params_file", "trial", "seed")
 
-_NAME = r"(?:params|data)\.[\w.+~/@-]+|[A-Za-z_][\w.-]*"
+# With a format, as in {params.lr:.3f}, a name is still found, so that it can be refused.
+_NAME = r"(?:(?:params|data)\.[\w.+~/@-]+|trial|seed)(?::[\w.<>]{1,9})?|[A-Za-z_][\w.-]*"
 # ${name} is the shell's or Hydra's, and {{name}} is how to write {name} itself.
 _BRACED = re.compile(rf"(?<!\$)\{{(?:\{{({_NAME})\}}|({_NAME}))\}}", re.ASCII)
 
@@ -56,6 +57,8 @@ def refuse_unknown(field: str, name: str, known: Collection[str], *, typed: bool
     """Outside a `typed` command, braces are the script's own if they look like no placeholder."""
     if name == "args":
         raise InvalidInput(f"{field}: {{args}} is several words. Put it in the command, by itself.")
+    if ":" in name:
+        raise InvalidInput(f"{field}: a placeholder takes no format. Write {{{name.partition(':')[0]}}}.")
     close = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.6 if typed else 0.85)
     if name in known or not (typed or close or is_ours(name)):
         return

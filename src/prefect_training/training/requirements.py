@@ -13,8 +13,11 @@ from prefect_training.training.description import Training
 from prefect_training.training.environment import PROJECT, REQUIREMENTS
 
 _FILE_NAME = re.compile(r"[^<>=@]*\.(txt|in|toml|lock|ya?ml)", re.IGNORECASE)
-_OPTION = re.compile(r"(-[rcef]|--requirement|--constraint|--editable|--find-links)[\s=]*(.+)")
+_COMMENT = re.compile(r"(?<!\S)#.*")
+_OPTION = re.compile(r"(-[rcef]|--requirement|--constraint|--editable|--find-links)[\s=]*(.+?)( --.*|)")
 _LOCAL_PACKAGE = re.compile(r"(?:file:)?(\.[^[;]*|[^[;@:]*(?:/[^[;@:]*|\.whl|\.tar\.gz|\.zip))(\[.*|;.*|)")
+_PACKAGE_FILES = (".whl", ".tar.gz", ".zip")
+_NAMED_PATH = re.compile(r"([\w.-]+(?:\[[^]]*\])?) *@ *(?:file:)?(\.[^;]*)(;.*|)")
 _DEEPEST = 20
 
 
@@ -23,9 +26,7 @@ def requirements_bundle(training: Training) -> Bundle | None:
     if not (wanted := training.requirements):
         return None
     gathering = _Gathering(training)
-    if isinstance(wanted, str) and _FILE_NAME.fullmatch(wanted):
-        places = (training.on_worker(wanted), training.source_folder() / wanted)
-        path = next(filter(Path.exists, places), places[0])
+    if isinstance(wanted, str) and (path := _file_named(wanted, training)):
         if path.suffix.lower() == ".toml":
             return gathering.project(path)
         lines = gathering.file(path, depth=0)
@@ -35,12 +36,24 @@ def requirements_bundle(training: Training) -> Bundle | None:
     return gathering.bundle | Bundle({REQUIREMENTS: _joined(lines)}) if lines else None
 
 
+def _file_named(wanted: str, training: Training) -> Path | None:
+    """None where the text is itself a requirement."""
+    places = (training.on_worker(wanted), training.source_folder() / wanted)
+    if wanted.endswith(_PACKAGE_FILES):
+        return None
+    return next(filter(os.path.isfile, places), places[0] if _FILE_NAME.fullmatch(wanted) else None)
+
+
 def _joined(lines: Iterable[str]) -> bytes:
     return "".join(f"{line}\n" for line in lines).encode()
 
 
 def _read(path: Path) -> str:
-    if path.suffix.lower() in (".yml", ".yaml", ".lock"):
+    if path.suffix.lower() in (".py", ".cfg"):
+        raise InvalidInput(
+            f"requirements: {path} is part of a project. Write requirements: [.] for all of it."
+        )
+    if path.suffix.lower() in (".yml", ".yaml", ".lock") or path.name == "Pipfile":
         raise InvalidInput(f"requirements: {path} is not in pip's format. Export it as a requirements.txt.")
     try:
         return path.read_text(encoding="utf-8-sig")
@@ -72,14 +85,15 @@ class _Gathering:
             raise InvalidInput(
                 f"requirements: the files around {path} include each other without end. Mend them."
             )
-        return list(self.lines(_read(path).replace("\\\n", " ").splitlines(), path.parent, depth + 1))
+        text = _COMMENT.sub("", _read(path)).replace("\\\n", " ")
+        return list(self.lines(text.splitlines(), path.parent, depth + 1))
 
     def lines(self, lines: Iterable[str], folder: Path, depth: int) -> Iterator[str]:
-        for line in filter(None, (re.sub(r"(^|\s)#.*", "", line).strip() for line in lines)):
+        for line in filter(None, (_COMMENT.sub("", line).strip() for line in lines)):
             given = _OPTION.fullmatch(line)
             option, value = (given[1].lstrip("-")[0], given[2].strip("'\"")) if given else ("", line)
             local = _LOCAL_PACKAGE.fullmatch(value)
-            if "://" in value or (line.startswith("-") and not given):
+            if "://" in value or value.startswith("git+") or (line.startswith("-") and not given):
                 # An editable install would point into a folder that is gone after the build.
                 yield value if option == "e" else line
             elif option == "r":
@@ -89,6 +103,8 @@ class _Gathering:
                 yield f"-c {self._add(Bundle({'constraints.txt': constraints}))}/constraints.txt"
             elif option == "f":
                 yield f"-f {self._carry(folder, value)}"
+            elif named := _NAMED_PATH.fullmatch(value):
+                yield f"{named[1]} @ {self._carry(folder, named[2].strip())} {named[3]}"
             elif local:
                 yield self._carry(folder, local[1].strip()) + local[2]
             else:

@@ -39,6 +39,21 @@ def _cautions(training: Training, choices: Mapping[str, Sequence[object]]) -> li
         notes.append(
             "Nothing names {model_dir}, so a model is fetched only if the script reads $SM_MODEL_DIR."
         )
+    notes += [
+        f"{{{name}}} stands only inside a longer text, yet it keeps {name[7:]} out of {{args}}. "
+        "If the script needs it as an argument, write that into the command."
+        for name in _only_mentioned(training)
+    ]
     if variables and "-c" not in training.words:
         notes.append(f"No shell reads the command, so ${variables[0]} is passed as it is written.")
     return notes
+
+
+def _only_mentioned(training: Training) -> list[str]:
+    texts = [*training.words, *training.env.values()] if training.command and training.style != "none" else []
+    return [
+        name
+        for name in dict.fromkeys(braced_in(texts))
+        if name.startswith("params.")
+        and not re.search(rf"[\s=]\{{{re.escape(name)}\}}\s", f" {' '.join(texts)} ")
+    ]
