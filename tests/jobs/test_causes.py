@@ -44,6 +44,17 @@ def traceback(last, prefix=""):
             "bad data\n10:00:00,000 sagemaker-training-toolkit ERROR Reporting training FAILURE\nError: ours",
             "bad data",
         ),
+        (
+            traceback("OSError: full") + "Exception ignored in: <f>\n" + traceback("TypeError: x"),
+            "OSError: full",
+        ),
+        (traceback("ImportError: apex") + "going on\nfit.py: error: no --lr\n", "fit.py: error: no --lr"),
+        ("start\n\r10%|#| 1/9 [00:01<00:02, 1it/s]the loss is NaN\n\r20%|#| 2/9 [00:01]", "the loss is NaN"),
+        ("start\nE0101 10:00:00.1 7 fit.py:3] bad shard\n", "E0101 10:00:00.1 7 fit.py:3] bad shard"),
+        (
+            'Fatal Python error: Aborted\n\n  File "fit.py", line 3 in fit\n\nExtension modules: a, b',
+            "Fatal Python error: Aborted",
+        ),
         ("", ""),
     ],
 )
