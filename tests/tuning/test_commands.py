@@ -1,7 +1,9 @@
 """Searches over commands, on the local machine."""
 
 import csv
+import os
 import subprocess
+import sys
 
 import pytest
 
@@ -103,6 +105,25 @@ def test_the_repeat_script_runs_the_trial_as_it_was_and_keeps_no_secret(
     monkeypatch.setenv("HUB_TOKEN", "mine")
     for _ in range(2):
         assert f"loss: 1 {best.number} mine []" in subprocess.check_output(["bash", "-c", repeat], text=True)
+
+
+def test_the_repeat_script_asks_for_logins_and_for_secrets_of_the_set_up(compute, search, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "prefect")
+    compute = compute.model_copy(update={"setup": ["export HUB_TOKEN=s3cr3t-1"], "python": sys.executable})
+    script = "import os\nprint('loss=1', os.environ['HUB_TOKEN'], os.environ['INDEX'])"
+    best = tuned(compute, search(script, {"env": {"INDEX": "https://me:s3cr3t-2@localhost/simple"}})).best
+    repeat = compute.backend().repeat_script(best.job_id, best.model)
+    assert "s3cr3t" not in repeat
+    env = os.environ | {"HUB_TOKEN": "mine", "INDEX": "ours"}
+    assert "loss=1 mine ours" in subprocess.check_output(["bash", "-c", repeat], text=True, env=env)
+
+
+def test_the_repeat_script_masks_a_secret_among_the_arguments(compute, search, monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", "s3cr3t-value")
+    best = tuned(compute, search("print('loss=1')", {"hyperparameters": {"hub": "s3cr3t-value"}})).best
+    repeat = compute.backend().repeat_script(best.job_id, best.model)
+    assert "s3cr3t" not in repeat
+    assert "Put a secret back" in repeat
 
 
 def test_the_dry_run_shows_a_trials_exact_words(compute, search):

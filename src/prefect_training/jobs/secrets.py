@@ -18,12 +18,28 @@ _HARMLESS = re.compile(
 )
 # As a `setup` line, `set -x` or `env` writes it. A value that the shell has yet to work out is no secret.
 _ASSIGNMENT = re.compile(r"""\b([A-Z][A-Z0-9_]*)=(?:'([^'\n]+)'|"([^"$`\n]+)"|([^\s'"$`;]+))""")
+_LOGIN_IN_URL = re.compile(r"(?<=://)[^\s/@:]*:[^\s/@]+(?=@)")
 # Masking "1" or "true" would garble every log.
 _SHORTEST_SECRET = 6
 
 
 def is_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(_HARMLESS.sub("_", name)))
+
+
+def holds_secret(name: str, value: str) -> bool:
+    return is_secret(name) or bool(_LOGIN_IN_URL.search(value))
+
+
+def asked_of_caller(name: str) -> str:
+    """A shell's word for a variable that whoever runs the script must have exported."""
+    return f'"${{{name}?is a secret that is not kept here. Export it first.}}"'
+
+
+def without_assigned_secrets(shell_line: str) -> str:
+    return _ASSIGNMENT.sub(
+        lambda at: f"{at[1]}={asked_of_caller(at[1])}" if holds_secret(at[1], at[0]) else at[0], shell_line
+    )
 
 
 def redact(text: str, env: Mapping[str, str]) -> str:
@@ -34,4 +50,4 @@ def redact(text: str, env: Mapping[str, str]) -> str:
         for form in (shlex.quote(value), value, *value.splitlines()):
             if len(form) >= _SHORTEST_SECRET:
                 text = text.replace(form, "***")
-    return text
+    return _LOGIN_IN_URL.sub("***", text)

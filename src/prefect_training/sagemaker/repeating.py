@@ -3,7 +3,7 @@
 import json
 import shlex
 
-from prefect_training.jobs.secrets import is_secret
+from prefect_training.jobs.secrets import holds_secret, redact
 from prefect_training.sagemaker.aws import Aws
 from prefect_training.sagemaker.service import training_jobs
 
@@ -33,9 +33,13 @@ def repeat_script(aws: Aws, job_name: str) -> str:
     if (job := training_jobs(aws).describe(job_name)) is None:
         return ""
     request = {"TrainingJobName": job_name} | {field: job[field] for field in _KEPT if field in job}
-    secrets = list(filter(is_secret, job.get("Environment", {})))
-    if secrets:
-        request["Environment"] = job["Environment"] | dict.fromkeys(secrets, "")
+    env = job.get("Environment", {})
+    if secrets := [name for name, value in env.items() if holds_secret(name, value)]:
+        request["Environment"] = env | dict.fromkeys(secrets, "")
+    request["HyperParameters"] = {
+        name: value if name.startswith("sagemaker_") else redact(value, env)
+        for name, value in job.get("HyperParameters", {}).items()
+    }
     if aws.settings.tags:
         request["Tags"] = [{"Key": key, "Value": value} for key, value in aws.settings.tags.items()]
     return _SCRIPT.format(

@@ -18,7 +18,7 @@ from prefect_training.jobs.identity import digest
 from prefect_training.jobs.job import Job
 from prefect_training.jobs.records import Attempt
 from prefect_training.jobs.run import Run
-from prefect_training.jobs.secrets import is_secret, redact
+from prefect_training.jobs.secrets import asked_of_caller, holds_secret, redact, without_assigned_secrets
 from prefect_training.jobs.work import Program, Work
 from prefect_training.training import environment
 from prefect_training.training.bundle import Bundle, package_bundle
@@ -188,21 +188,29 @@ class ShellBackend(Backend):
     def _repeating(self, submission: Submission) -> str:
         """The job's own script, with folders of its own and with the secrets left to the caller."""
         program, folder = submission.work.program, submission.attempt.path("repeat")
-        secrets = list(filter(is_secret, program.env))
+        secrets = [name for name, value in program.env.items() if holds_secret(name, value)]
         open_env = {name: value for name, value in program.env.items() if name not in secrets}
         again = Submission(
             submission.attempt.model_copy(update={"folder": folder}),
             program.model_copy(update={"env": open_env}),
         )
+        script = self.script(again).removeprefix("#!/usr/bin/env bash\n")
+        setup = list(map(without_assigned_secrets, self.setup))
+        for line, harmless in zip(self.setup, setup, strict=True):
+            script = script.replace(line, harmless)
+        # A secret may be a plain word such as "prefect", so our own lines are no reason to mask.
+        written = "\n".join([*setup, str(again.work.program.model_dump(exclude={"base_dir"}))])
+        if redact(written, program.env) != written:
+            script = f"# Put a secret back in the place of each ***.\n{redact(script, program.env)}"
         lines = [
             "#!/usr/bin/env bash",
             "# Runs the training again, from the same snapshot and data. On Slurm, run it in an allocation.",
-            *(f': "${{{name}?is a secret that is not kept here. Export it first.}}"' for name in secrets),
+            *(f": {asked_of_caller(name)}" for name in secrets),
             shlex.join(["rm", "-rf", folder]),
             shlex.join(["echo", f"The model goes to {self.model_location(again.attempt)}"]),
-            self.script(again).removeprefix("#!/usr/bin/env bash\n"),
+            script,
         ]
-        return redact("\n".join(lines), program.env)
+        return "\n".join(lines)
 
     def with_python(self, command: Sequence[str]) -> list[str]:
         """A command that starts with the word `python` means the block's Python."""
