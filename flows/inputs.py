@@ -188,11 +188,11 @@ class Inputs:
 
 
 def _runs_the_example(training: Training) -> bool:
-    """By content, so that a copy of the example's folder works too."""
+    """By content, so that a copy of the example's folder, or a script that imports it, works too."""
     if not training.script:
         return False
-    script = training.source_folder() / training.entry()[1]
-    return script.read_bytes() == (EXAMPLE / "train.py").read_bytes()
+    script = (training.source_folder() / training.entry()[1]).read_bytes()
+    return script == (EXAMPLE / "train.py").read_bytes() or b"prefect_training.example" in script
 
 
 def _check_channels(channels: dict[str, str], training: Training) -> dict[str, str]:

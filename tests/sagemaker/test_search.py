@@ -135,8 +135,9 @@ def test_when_every_trial_fails_the_error_quotes_their_reasons_and_a_rerun_start
     tuning = search({"env": {"HUB_TOKEN": "hunter22"}})
     with pytest.raises(TuningFailed, match="all 3 of its trials") as failure:
         tune(tuning)
+    assert str(failure.value).count("AlgorithmError") == 1
     for trial in failure.value.result.trials:
-        assert f"AlgorithmError: {trial.params['x']} ***" in str(failure.value)
+        assert f"AlgorithmError: {trial.params['x']} ***" in trial.error
     assert "hunter22" not in failure.value.result.model_dump_json()
     scripted.sagemaker.play = play
     assert [trial.state for trial in tune(tuning).trials] == ["completed"] * 3

@@ -57,7 +57,7 @@ class TrainingContract:
     def test_requirements_are_installed_once_and_refused_before_any_job(self, backend, project, tmp_path):
         write_wheel(project / "wheels", "tool", command="fit-with-tool")
         write_project(project / "slow", tmp_path)
-        (project / "fit.sh").write_text("python -c 'import slow' && fit-with-tool\n")
+        (project / "fit.sh").write_text("python3 -c 'import slow' && fit-with-tool\n")
 
         def training(*wanted):
             return Training(

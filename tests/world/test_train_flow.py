@@ -79,7 +79,7 @@ def test_a_users_function_with_overrides_and_no_model(machine, project, tmp_path
     with open(tmp_path / "out/metrics.csv") as table:
         assert [row["value"] for row in csv.DictReader(table)] == ["", "0.5", "3.0"]
     assert (tmp_path / "out/metrics.png").read_bytes().startswith(b"\x89PNG")
-    assert "No line of the log matched the pattern for top5" in (tmp_path / "out/report.html").read_text()
+    assert "The script reported no top5" in (tmp_path / "out/report.html").read_text()
 
 
 def test_the_error_ends_with_the_dead_ranks_traceback(machine, project):

@@ -47,7 +47,7 @@ class Supervisor:
         attempt = first_attempt(self.backend, work, identity, self.run.scope, self.backend.check(work))
         submission = Submission(attempt, work)
         words = self.backend.arguments(submission)
-        starts = f"Your program is started as:\n  {shlex.join(words)}\n\n" if words else ""
+        starts = f"Your program is started as:\n  {shlex.join(words)}\n" if words else ""
         return redact(starts + self.backend.plan(submission), work.program.env)
 
     def run_all(
