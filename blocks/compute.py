@@ -121,7 +121,7 @@ class ShellCompute(Compute, ABC):
     def backend(self) -> ShellBackend: ...
 
     def plan_tuning(self, tuning: Tuning, run: Run) -> str:
-        return self._study(tuning, run).plan()
+        return self._study(tuning, run, claim=False).plan()
 
     def run_tuning(
         self, tuning: Tuning | Mapping[str, Any], run: Run, on_progress: Callable[[TuningResult], None]
@@ -139,7 +139,8 @@ class ShellCompute(Compute, ABC):
             backend.files.stamp = lambda at: "" if at in self._awaited else stamp(at)  # type: ignore[assignment]
         return backend
 
-    def _study(self, tuning: Tuning | Mapping[str, Any], run: Run) -> Study:
+    def _study(self, tuning: Tuning | Mapping[str, Any], run: Run, claim: bool = True) -> Study:
+        from prefect_training.jobs.checkouts import as_first_begun
         from prefect_training.tuning.description import Tuning
         from prefect_training.tuning.study import Study
 
@@ -150,4 +151,5 @@ class ShellCompute(Compute, ABC):
                 "warm_start is for SageMaker's tuning jobs. Remove it; "
                 "here the same key with a larger max_trials continues a search."
             )
-        return Study(tuning, self.backend(), run)
+        backend = self.backend()
+        return Study(as_first_begun(tuning, run, backend, claim=claim), backend, run)

@@ -10,7 +10,7 @@ from typing import Any
 from prefect.settings import get_current_settings
 
 from prefect_training.archive import Limits, Progress, Unpacked, progress
-from prefect_training.archive.sources import is_archive_name, is_remote
+from prefect_training.archive.sources import as_list, is_archive_name, is_remote
 from prefect_training.archive.unpack import DEFAULT_LIMITS, download
 from prefect_training.blocks.compute import Compute
 from prefect_training.blocks.local import LocalMachine
@@ -19,8 +19,10 @@ from prefect_training.coco.dataset import CocoDataset
 from prefect_training.coco.job import Request
 from prefect_training.coco.placement import answer_in_job, make_request
 from prefect_training.errors import InvalidInput
+from prefect_training.files.location import relative_path_of, resolved
 from prefect_training.jobs.backend import Backend
 from prefect_training.jobs.disk import make_ignored_folder
+from prefect_training.jobs.identity import digest
 from prefect_training.jobs.resources import Resources
 from prefect_training.jobs.run import Run
 from prefect_training.tasks.artifacts import ProgressBar, show_report
@@ -100,7 +102,12 @@ def prepare_coco(
     request = plan_request(backend, data, destination, sha256, limits)._replace(check=True, deep=deep)
     if backend.unpacks_in_job:
         return check_and_stage(request, backend, run, output)
-    return show_check(Report.from_json(answer(request, backend, run, resources)), backend, run, output)
+    dataset = show_check(Report.from_json(answer(request, backend, run, resources)), backend, run, output)
+    given = as_list(destination or data)
+    if not any(map(relative_path_of, given)):
+        return dataset
+    written = ",".join(relative_path_of(at) or digest(at) for at in given)
+    return dataset.model_copy(update={"written": written})
 
 
 def show_check(report: Report, backend: Backend, run: Run, output: str | Path | None) -> CocoDataset:
@@ -114,7 +121,9 @@ def with_archives_unpacked(training: Training, compute: Compute, key: str | None
     archives = {name: at for name, at in training.input_locations().items() if is_archive_name(Path(at).name)}
     if not archives or compute.backend().unpacks_in_job:
         return training
-    folders = {name: str(unarchive(at, compute=compute, key=key).path) for name, at in archives.items()}
+    folders = {
+        name: resolved(unarchive(at, compute=compute, key=key).path, at) for name, at in archives.items()
+    }
     return training.leaving_out(*archives.values()).model_copy(update={"data": training.data | folders})
 
 

@@ -16,6 +16,7 @@ from prefect_training.coco.forecast import Forecast, forecast
 from prefect_training.coco.job import Request
 from prefect_training.coco.prepare import is_named_as_packed, mirror_folder, needs_unpacking
 from prefect_training.coco.recognition import holds_coco, is_coco
+from prefect_training.files.location import resolved
 from prefect_training.jobs.backend import Backend
 from prefect_training.jobs.resources import Resources
 from prefect_training.jobs.run import Run
@@ -51,6 +52,18 @@ def prepare_data(
         ```
     """
     backend, run = (compute or LocalMachine()).backend(), current_run(key)
+    dataset = _prepare(data, backend, run, check_coco, resources, output)
+    return dataset.model_copy(update={"location": _as_written(dataset.location, data, backend)})
+
+
+def _prepare(
+    data: str | Path,
+    backend: Backend,
+    run: Run,
+    check_coco: bool | None,
+    resources: Resources | None,
+    output: str | Path | None,
+) -> Dataset:
     request = _request(data, backend, check_coco)
     if not (planned := forecast(request, backend)).steps:
         return Dataset(location=planned.location)
@@ -70,7 +83,13 @@ def prepare_data(
 
 def plan_data(data: str | Path, backend: Backend, check_coco: bool | None) -> Forecast:
     """What `prepare_data` would do, and where it would leave the data."""
-    return forecast(_request(data, backend, check_coco), backend)
+    planned = forecast(_request(data, backend, check_coco), backend)
+    return planned._replace(location=_as_written(planned.location, data, backend))
+
+
+def _as_written(location: str, data: str | Path, backend: Backend) -> str:
+    # An address in S3 comes from the content, and so is the same from every checkout.
+    return location if backend.unpacks_in_job else resolved(location, data)
 
 
 def _request(data: str | Path, backend: Backend, check_coco: bool | None) -> Request:

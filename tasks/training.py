@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from prefect_training.blocks.compute import Compute
+from prefect_training.jobs.checkouts import as_first_begun
 from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.tasks.coco import with_archives_unpacked
 from prefect_training.tasks.defining import training_task
@@ -21,7 +22,8 @@ def train(
     Raises `JobFailed` unless it completes.
     """
     training, backend = with_archives_unpacked(training, compute, key), compute.backend()
-    (job,) = Supervisor(backend, current_run(key)).run_all([training], timeout=timeout)
+    run = current_run(key)
+    (job,) = Supervisor(backend, run).run_all([as_first_begun(training, run, backend)], timeout=timeout)
     return TrainingResult.of(job, backend)
 
 

@@ -1,6 +1,7 @@
 """If a pinned value here changes, an upgrade would start users' running jobs a second time."""
 
 import hashlib
+import pickle
 from datetime import timedelta
 
 import pytest
@@ -78,3 +79,11 @@ def test_scope_place_and_description_each_make_another_job():
 
 def test_slugs_are_safe_names():
     assert [slug("../Café 100% | x"), slug("模型"), slug("a" * 39 + " b")] == ["cafe-100-x", "job", "a" * 39]
+
+
+def test_a_description_pickled_before_a_field_existed_opens_whole():
+    job = Job(**JOB, retry=RetryPolicy())
+    del job.retry.__dict__["ignore_changes"]
+    object.__setattr__(job, "__pydantic_private__", None)
+    opened = pickle.loads(pickle.dumps(job))
+    assert (identity(opened), opened.retry.ignore_changes) == (identity(Job(**JOB)), ())

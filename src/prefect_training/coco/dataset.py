@@ -37,6 +37,7 @@ class CocoDataset(BaseModel):
     location: str = Field(description="What a training job's data channel should point at.")
     splits: tuple[CocoSplit, ...] = ()
     warnings: tuple[str, ...] = ()
+    written: str = Field("", repr=False, description="The relative path that it was given by, if any.")
 
     @classmethod
     def from_report(cls, report: Report, archive: str | None = None) -> Self:

@@ -64,6 +64,14 @@ class Description(BaseModel):
                 fields[name] = value
         return fields
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """What an earlier release pickled, such as a job's handle, lacks the later fields."""
+        super().__setstate__(state)
+        fresh = self.model_construct(**self.__dict__)
+        self.__dict__.update(fresh.__dict__)
+        if private := fresh.__pydantic_private__:
+            object.__setattr__(self, "__pydantic_private__", private | (self.__pydantic_private__ or {}))
+
     def as_written(self) -> dict[str, Any]:
         """The fields that make up the identity. Defaults are left out, so a new field changes no identity."""
         dumped = self.model_dump(mode="json", exclude_defaults=True, exclude=set(self.outside_identity))

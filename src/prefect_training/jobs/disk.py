@@ -8,14 +8,17 @@ import hashlib
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from prefect_training.errors import InvalidInput, TrainingError, TransientError
+from prefect_training.files.walk import MOST_LISTED, Entry, is_hidden, listing_of, walk
 from prefect_training.jobs.claims import create_whole
 from prefect_training.jobs.files import PASSING_ERRORS, PosixFiles
 
 _IGNORE_ALL = b"# Written by prefect-training.\n*\n"
+# Data up to this size is also compared by content, since every checkout gives it new times.
+_SMALL_BYTES = 16 << 20
 
 
 def make_ignored_folder(folder: Path) -> None:
@@ -42,18 +45,14 @@ def _read(location: str, offset: int = 0, limit: int = -1) -> bytes | None:
         raise
 
 
-def _listing(path: str, name: str, ancestors: frozenset[int]) -> Iterator[str]:
-    try:
-        status = os.stat(path)
-        if not os.path.isdir(path):
-            yield f"{name}\0{status.st_size}\0{status.st_mtime_ns}\0"
-        elif status.st_ino not in ancestors and not (name and _read(f"{path}/.gitignore") == _IGNORE_ALL):
-            # Our own folders, markers, locks and bytecode come and go without the data changing.
-            for child in sorted(os.listdir(path)):
-                if not child.startswith(".") and child != "__pycache__":
-                    yield from _listing(f"{path}/{child}", f"{name}/{child}", ancestors | {status.st_ino})
-    except OSError:
-        yield f"{name}\0unreadable\0"
+def _is_no_data(entry: Entry) -> bool:
+    return is_hidden(entry) or (entry.is_folder and _is_ours(entry.path))
+
+
+def _is_ours(folder: str) -> bool:
+    with suppress(OSError):
+        return _read(f"{folder}/.gitignore") == _IGNORE_ALL
+    return False
 
 
 class DiskFiles(PosixFiles):
@@ -61,6 +60,7 @@ class DiskFiles(PosixFiles):
 
     def __init__(self, root: str) -> None:
         self.root = os.path.abspath(os.path.expanduser(root))
+        self._listings: dict[str, dict[str, str]] = {}
 
     def read(self, locations: Sequence[str]) -> list[bytes | None]:
         return [_read(location) for location in locations]
@@ -86,10 +86,29 @@ class DiskFiles(PosixFiles):
     def stamp(self, location: str) -> str | None:
         if not os.path.exists(location):
             return None
-        listing = hashlib.sha256()
-        for entry in _listing(location, "", frozenset()):
-            listing.update(os.fsencode(entry))
-        return listing.hexdigest()
+        stamp, small, room = hashlib.sha256(), list[Entry](), _SMALL_BYTES
+
+        def versions() -> Iterator[tuple[str, str]]:
+            nonlocal room
+            for entry in walk(location, _is_no_data):
+                status = None if entry.error else entry.status
+                version = f"{status.st_size}\0{status.st_mtime_ns}" if status else "unreadable"
+                stamp.update(os.fsencode(f"{entry.name}\0{version}\0"))
+                # A small file costs a block, so that many of them do not count as little.
+                if status and entry.is_file and (room := room - max(status.st_size, 4096)) >= 0:
+                    small.append(entry)
+                yield entry.name, version
+
+        listing = self._listings[location] = listing_of(versions())
+        if room >= 0 and len(small) <= MOST_LISTED:
+            for entry in small:
+                with suppress(OSError):
+                    if (name := entry.name[1:]) in listing:
+                        listing[name] = hashlib.sha256(Path(entry.path).read_bytes()).hexdigest()
+        return stamp.hexdigest()
+
+    def listing(self, location: str) -> Mapping[str, str]:
+        return self._listings.get(location, {})
 
     def staged_at(self, location: str) -> str:
         return os.path.abspath(location)

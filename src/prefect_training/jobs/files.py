@@ -35,6 +35,10 @@ class Files(ABC):
     def stamp(self, location: str) -> str | None:
         """A digest that changes when the data at a location does, or None if nothing is there."""
 
+    def listing(self, location: str) -> Mapping[str, str]:
+        """A version for each file that `stamp` last saw there, to name what changed. Empty if unknown."""
+        return {}
+
     @abstractmethod
     def staged_at(self, location: str) -> str:
         """Where jobs find this data once it is staged. What only the worker has is addressed by content."""

@@ -27,7 +27,8 @@ def kind_of(work: Work) -> str:
 
 
 def identify(work: Work, scope: str, place: str) -> str:
-    return identify_part({"kind": kind_of(work), "place": place, "scope": scope, "work": work.as_written()})
+    facts = {"kind": kind_of(work), "place": place, "scope": scope, "work": work.as_written()}
+    return work.given_identity or identify_part(facts)
 
 
 def identify_part(facts: Mapping[str, object]) -> str:

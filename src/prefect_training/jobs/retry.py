@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from prefect_training.jobs.description import Description
+from prefect_training.jobs.description import Description, Text
 from prefect_training.jobs.states import JobState
 
 
@@ -28,6 +28,11 @@ class RetryPolicy(Description):
         False,
         title="Reuse after changes",
         description="Accept, with a warning, a finished job whose source or inputs have changed since.",
+    )
+    ignore_changes: tuple[Text, ...] = Field(
+        (),
+        title="Files that may change",
+        description="As in .gitignore: source and data files whose changes leave a finished job valid.",
     )
 
     def allows(self, ending: JobState, earlier: Sequence[JobState]) -> bool:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, ClassVar, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, PrivateAttr, model_validator
 
+from prefect_training.files.location import resolved
 from prefect_training.jobs.description import Description, Text
 from prefect_training.jobs.resources import Resources
 from prefect_training.jobs.retry import RetryPolicy
@@ -29,6 +30,18 @@ class Work(Description):
     """A `Job`, a `Training` or a `Tuning`."""
 
     name: Text = Field(min_length=1, title="Name", description="Shown in logs and in the scheduler.")
+
+    _identity: str = PrivateAttr("")
+
+    @property
+    def given_identity(self) -> str:
+        """Empty unless this is the work that another checkout began."""
+        return self._identity
+
+    def known_as(self, identity: str) -> Self:
+        work = self.model_copy()
+        work._identity = identity
+        return work
 
     @property
     def program(self) -> "Program":
@@ -80,7 +93,7 @@ class Program(Work):
         """A relative path that exists on the worker is made absolute; any other location is left alone."""
         if "://" in location or not os.path.exists(path := self.on_worker(location)):
             return location
-        return str(path)
+        return resolved(path, location)
 
     def source_folder(self) -> Path | None:
         return None if self.source is None else self.on_worker(self.source)

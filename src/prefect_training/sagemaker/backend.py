@@ -95,14 +95,14 @@ class SageMakerBackend(Backend):
             )
         self.aws.require_nearby("output_uri", self.files.root)
         parts: dict[str, str] = {}
-        bystanders = frozenset[str]()
+        materials = Fingerprint({})
         if not isinstance(work, TuningRequest):
             materials = self._materials.fingerprint(work.program)
-            parts, bystanders = dict(materials.parts), materials.bystanders
+            parts = dict(materials.parts)
             parts["the block's image"] = settings.image or f"pytorch {settings.pytorch_version or 'newest'}"
         request = self._order(work, first_attempt(self, work, digest(""), "", Fingerprint(parts))).request
-        return Fingerprint(
-            self._raw_inputs(request) if isinstance(work, TuningRequest) else parts, bystanders
+        return replace(
+            materials, parts=self._raw_inputs(request) if isinstance(work, TuningRequest) else parts
         )
 
     def plan(self, submission: Submission) -> str:

@@ -1,62 +1,37 @@
-"""Data that only the worker has: which files it is, and its address by content."""
+"""The names and the address that data from the worker has in S3."""
 
-import hashlib
 import os
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Mapping
 
-from prefect_training.errors import InvalidInput
+from prefect_training.files.upload import LocalFile as LocalFile
+from prefect_training.files.upload import Upload, hashes_of
+from prefect_training.files.walk import Entry
 from prefect_training.jobs.identity import digest
 
-# Other hidden files may be data, as Zarr's are.
-_NOT_DATA = {".git", ".env", ".aws", ".ssh", ".netrc", ".unarchive", ".DS_Store", "__pycache__"}
-_HASHING_THREADS = 8
+_FORMAT_1 = {".git", ".env", ".aws", ".ssh", ".netrc", ".unarchive", ".DS_Store", "__pycache__"}
 
 
-class LocalFile(NamedTuple):
-    name: str
-    path: Path
-    size: int
-    # The modification and change times.
-    version: tuple[int, int]
+def left_out_of_format_1(entry: Entry) -> bool:
+    name = os.path.basename(entry.name)
+    return name in _FORMAT_1 or name.startswith(".env.")
+
+
+def _key(upload: Upload, name: str) -> str:
+    return name[1:] or os.path.basename(upload.path)
+
+
+def named(upload: Upload) -> tuple[LocalFile, ...]:
+    return tuple(file._replace(name=_key(upload, file.name)) for file in upload.files)
+
+
+def address_of(upload: Upload, hashes: Mapping[str, str]) -> str:
+    return digest({_key(upload, name): sha256 for name, sha256 in hashes.items()})[:32]
 
 
 def local_files(location: str) -> tuple[LocalFile, ...]:
     """A file, or all below a folder with links followed. Empty if there is nothing."""
-    path = Path(location).expanduser().absolute()
-    try:
-        return tuple(_walk(path, "" if path.is_dir() else path.name, frozenset()))
-    except OSError as error:
-        raise _unreadable(error) from None
+    return named(Upload.of(location))
 
 
-def _walk(path: Path, name: str, ancestors: frozenset[Path]) -> Iterator[LocalFile]:
-    if path.is_file():
-        status = path.stat()
-        yield LocalFile(name, path, status.st_size, (status.st_mtime_ns, status.st_ctime_ns))
-    elif path.is_dir() and (real := path.resolve()) not in ancestors:
-        for child in sorted(os.listdir(path)):
-            if child not in _NOT_DATA and not child.startswith(".env."):
-                yield from _walk(path / child, f"{name}/{child}".lstrip("/"), ancestors | {real})
-
-
-@lru_cache(maxsize=8)
 def content_id(files: tuple[LocalFile, ...]) -> str:
-    """Remembered while the files stay as they are, since several tasks of a flow ask."""
-    with ThreadPoolExecutor(_HASHING_THREADS) as pool:
-        return digest(dict(zip((file.name for file in files), pool.map(_sha256, files), strict=True)))[:32]
-
-
-def _sha256(file: LocalFile) -> str:
-    try:
-        with open(file.path, "rb") as content:
-            return hashlib.file_digest(content, "sha256").hexdigest()
-    except OSError as error:
-        raise _unreadable(error) from None
-
-
-def _unreadable(error: OSError) -> InvalidInput:
-    return InvalidInput(f"data: cannot read {error.filename} ({error.strerror}). Check its permissions.")
+    return digest(hashes_of(files))[:32]

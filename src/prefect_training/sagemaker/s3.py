@@ -10,12 +10,14 @@ from boto3.s3.transfer import TransferConfig
 from s3transfer.manager import TransferManager
 
 from prefect_training.errors import InvalidInput, TransientError
+from prefect_training.files.upload import Upload
+from prefect_training.files.walk import listing_of
 from prefect_training.jobs.files import Files
 from prefect_training.jobs.identity import digest
 from prefect_training.jobs.records import Record
 from prefect_training.sagemaker.aws import Aws, Json, Refused, explained, split_uri
 from prefect_training.sagemaker.download import fetch
-from prefect_training.sagemaker.local_data import content_id, local_files
+from prefect_training.sagemaker.local_data import address_of, left_out_of_format_1, named
 from prefect_training.sagemaker.objects import objects_at
 
 _THREADS = 8
@@ -45,6 +47,8 @@ class S3Files(Files):
         key = aws.settings.kms_key_id
         self._encryption: Json = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": key} if key else {}
         self._seen: dict[str, Data] = {}
+        self._uploads: dict[str, Upload] = {}
+        self._listings: dict[str, dict[str, str]] = {}
 
     def read(self, locations: Sequence[str]) -> list[bytes | None]:
         with ThreadPoolExecutor(_THREADS) as pool:
@@ -63,6 +67,9 @@ class S3Files(Files):
 
     def stamp(self, location: str) -> str | None:
         return data.stamp if (data := self.look(location)) else None
+
+    def listing(self, location: str) -> Mapping[str, str]:
+        return self._listings.get(location, {})
 
     def look(self, location: str) -> Data | None:
         if location not in self._seen:
@@ -89,19 +96,20 @@ class S3Files(Files):
         # The mark alone would outlive data that a lifecycle rule has removed.
         marked = self._read(f"{folder}.json") is not None
         present = objects_at(self._aws, f"{folder}/") if marked else {}
-        files = local_files(location)
+        sent = Upload.of(location)
         bucket, prefix = split_uri(folder)
         with explained(f"upload {location}"), TransferManager(self._aws.client("s3"), TransferConfig()) as s3:
             uploads = [
                 s3.upload(str(file.path), bucket, f"{prefix}/{file.name}", dict(self._encryption))
-                for file in files
+                for file in named(sent)
                 if file.name not in present
             ]
             for upload in uploads:
                 upload.result()
-        if uploads and content_id(local_files(location)) != data.stamp:
+        if uploads and Upload.of(location).hashes != self._uploads[location].hashes:
             raise InvalidInput(f"{location} changed while it was uploaded. Run again once it is finished.")
         if not marked:
+            sent.warn_of_left_out()
             Record.publish(self, {f"{folder}.json": Record()})
         return data.uri
 
@@ -112,6 +120,7 @@ class S3Files(Files):
         if not (objects := objects_at(self._aws, uri)):
             return None
         stamp = digest({name: (found.size, found.etag) for name, found in objects.items()})
+        self._listings[uri] = listing_of((name, found.etag) for name, found in objects.items())
         is_file = split_uri(uri)[1] == next(iter(objects.values())).key
         sizes = {name: found.size for name, found in objects.items()}
         return Data(uri if is_file else f"{uri.rstrip('/')}/", sizes, stamp)
@@ -122,10 +131,16 @@ class S3Files(Files):
                 f"data: SageMaker cannot read from {location.partition('://')[0]}://. "
                 "Give an s3:// URI or a path on the worker; prepare_coco downloads other addresses."
             )
-        if not (files := local_files(location)):
+        upload = self._uploads[location] = Upload.of(location)
+        if not (files := named(upload)):
             return None
-        name = "" if os.path.isdir(os.path.expanduser(location)) else files[0].name
-        stamp = content_id(files)
+        self._listings[location] = listing_of(upload.hashes.items())
+        name = "" if os.path.isdir(upload.path) else files[0].name
+        stamp = address_of(upload, upload.hashes)
+        # Jobs that use a copy which format 1 uploaded know the data by its address.
+        if hashes := upload.hashes_without(left_out_of_format_1):
+            earlier = address_of(upload, hashes)
+            stamp = stamp if self._read(f"{self.root}/data/{earlier}.json") is None else earlier
         return Data(f"{self.root}/data/{stamp}/{name}", {file.name: file.size for file in files}, stamp)
 
     def _read(self, location: str) -> bytes | None:

@@ -1,6 +1,6 @@
 """Runs commands and file operations on a login node, for requests that arrive as lines of JSON.
 
-This file is sent over the SSH connection as it is. It needs only Python 3.6 and its standard library.
+This file is sent over the SSH connection, behind the walker. It needs only Python 3.6's standard library.
 """
 # ruff: noqa: UP022, UP037
 
@@ -17,6 +17,8 @@ import sys
 import threading
 import time
 from typing import IO, Any
+
+from prefect_training.files.walk import files_below, is_hidden, listing_of
 
 # A connection can die without either end being told, and the locks must not stay with it.
 SILENCE_SECONDS = 60
@@ -127,26 +129,21 @@ def names(folder: str) -> "list[str]":
     return sorted(map(_text, os.listdir(_bytes(folder)))) if os.path.isdir(_bytes(folder)) else []
 
 
-def walk(top: str, hidden: bool = True) -> "list[tuple[str, int, int, int]]":
+def tree(top: str, hidden: bool = True) -> "list[tuple[str, int, int, int]]":
     """The name below `top`, size, time and mode of each file, links followed. A lone file has no name."""
-    found = []
-    unvisited: "list[tuple[str, tuple[int, ...]]]" = [("", ())]
-    while unvisited:
-        name, ancestors = unvisited.pop()
-        path = _bytes(top + name)
-        if os.path.isfile(path):
-            status = os.stat(path)
-            found.append((name, status.st_size, status.st_mtime_ns, status.st_mode & 0o777))
-        elif os.path.isdir(path) and os.stat(path).st_ino not in ancestors:
-            ancestors += (os.stat(path).st_ino,)
-            for child in names(top + name):
-                if hidden or not (child.startswith(".") or child == "__pycache__"):
-                    unvisited.append((name + "/" + child, ancestors))
-    return sorted(found)
+    found = files_below(
+        os.fsdecode(_bytes(top)), lambda entry: not entry.status or (not hidden and is_hidden(entry))
+    )
+    return sorted(
+        (_text(os.fsencode(name)), status.st_size, status.st_mtime_ns, status.st_mode & 0o777)
+        for name, status in found
+    )
 
 
-def stamp(path: str) -> str:
-    return hashlib.sha256(json.dumps([facts[:3] for facts in walk(path, hidden=False)]).encode()).hexdigest()
+def stamp(path: str) -> "tuple[str, dict[str, str]]":
+    files = [facts[:3] for facts in tree(path, hidden=False)]
+    listing = listing_of((name, f"{size} {changed}") for name, size, changed in files)
+    return hashlib.sha256(json.dumps(files).encode()).hexdigest(), listing
 
 
 def lock(path: str, owner: str) -> bool:
@@ -168,7 +165,7 @@ def unlock(owner: str) -> None:
 
 
 def serve() -> None:
-    operations = (run, run_script, resolve, read, write, publish, move_in, names, walk, stamp, lock, unlock)
+    operations = (run, run_script, resolve, read, write, publish, move_in, names, tree, stamp, lock, unlock)
     by_name: "dict[str, Any]" = {operation.__name__: operation for operation in operations}
     speaking, heard = threading.Lock(), [time.monotonic()]
 

@@ -1,35 +1,25 @@
 """The cluster's files, as a worker that does not share them reaches them."""
 
-import hashlib
 import os
 import posixpath
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 from prefect_training.errors import InvalidInput, TrainingError, TransientError
+from prefect_training.files.upload import Upload
+from prefect_training.files.walk import listing_of
 from prefect_training.jobs.files import PosixFiles
 from prefect_training.jobs.identity import digest
-from prefect_training.slurm import agent
 from prefect_training.slurm.ssh import Connection
 
 _PIECE_BYTES = 1 << 20
 _FILES_AT_ONCE = 8
-
-
-@lru_cache(maxsize=64)
-def _content_digest(location: str, stamp: str) -> str:
-    """`stamp` is only there to outdate the cached answer."""
-    parts = {}
-    for name, *_ in agent.walk(location):
-        with open(location + name, "rb") as file:
-            parts[name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return digest([os.path.basename(location), parts])[:32]
 
 
 def _for_each(files: Iterable[Sequence[Any]], transfer: Callable[[str, int, int], None]) -> None:
@@ -49,6 +39,7 @@ class SshFiles(PosixFiles):
         # By owner, the lock's location and the generation of the connection that holds it.
         self._locks: dict[str, tuple[str, int]] = {}
         self._found: dict[str, tuple[str, str | None]] = {}
+        self._listings: dict[str, dict[str, str]] = {}
 
     @cached_property
     def root(self) -> str:  # type: ignore[override]
@@ -78,8 +69,11 @@ class SshFiles(PosixFiles):
         self._found.pop(location, None)
         at, content = self._find(location)
         if content is None and self._exists(at):
-            return str(self._call("stamp", at))
+            content, self._listings[location] = self._call("stamp", at)
         return content
+
+    def listing(self, location: str) -> Mapping[str, str]:
+        return self._listings.get(location, {})
 
     def staged_at(self, location: str) -> str:
         return self._find(location)[0]
@@ -92,7 +86,7 @@ class SshFiles(PosixFiles):
         # Whoever uploads this content writes the same bytes in the same order, so any can go on from there.
         draft = f"{self.root}/uploads/.{content}"
         copy = f"{draft}/{posixpath.basename(at)}"
-        arrived = {name: size for name, size, *_ in self._call("walk", copy)}
+        arrived = {name: size for name, size, *_ in self._call("tree", copy)}
 
         def upload(name: str, size: int, mode: int) -> None:
             with open(source + name, "rb") as file:
@@ -100,7 +94,9 @@ class SshFiles(PosixFiles):
                     piece = b64encode(file.read(_PIECE_BYTES)).decode()
                     self._call("write", copy + name, offset, piece, mode | 0o600)
 
-        _for_each(agent.walk(source), upload)
+        sent = Upload.of(source)
+        sent.warn_of_left_out()
+        _for_each([(file.name, file.size, None, file.mode) for file in sent.files], upload)
         self._call("move_in", draft, folder)
         return at
 
@@ -115,7 +111,7 @@ class SshFiles(PosixFiles):
                     file.write(self.read_part(location + name, offset, _PIECE_BYTES))
             target.chmod(mode & 0o777 | 0o600)
 
-        _for_each([facts for facts in self._call("walk", location) if facts[0]], download)
+        _for_each([facts for facts in self._call("tree", location) if facts[0]], download)
 
     @contextmanager
     def try_lock(self, location: str) -> Iterator[bool]:
@@ -143,20 +139,25 @@ class SshFiles(PosixFiles):
     def _exists(self, location: str) -> bool:
         return bool(self._call("resolve", location)[1])
 
+    def _address(self, upload: Upload) -> str:
+        """Format 1 uploaded every file. Jobs that use such a copy know the data by its address."""
+        name = os.path.basename(upload.path)
+        if hashes := upload.hashes_without(lambda entry: not entry.status):
+            earlier = digest([name, hashes])[:32]
+            if self._exists(f"{self.root}/uploads/{earlier}"):
+                return earlier
+        return digest([name, upload.hashes])[:32]
+
     def _find(self, location: str) -> tuple[str, str | None]:
         """Where jobs will read this data and, if only the worker has it, a digest of its content."""
         if location not in self._found:
             at, on_cluster = self._call("resolve", location)
             content, source = None, os.path.abspath(location)
             if not on_cluster and os.path.exists(source):
-                try:
-                    if not (listing := agent.walk(source)):
-                        raise InvalidInput(f"{source} holds no files to upload. Check the location.")
-                    content = _content_digest(source, digest(listing))
-                except OSError as error:
-                    raise InvalidInput(
-                        f"Cannot read {error.filename} to upload it: {error.strerror}."
-                    ) from None
+                if not (upload := Upload.of(source)).files:
+                    raise InvalidInput(f"{source} holds no files to upload. Check the location.")
+                content = self._address(upload)
+                self._listings[location] = listing_of(upload.hashes.items())
                 at = f"{self.root}/uploads/{content}/{os.path.basename(source)}"
             self._found[location] = (at, content)
         return self._found[location]

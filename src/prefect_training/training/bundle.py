@@ -3,7 +3,6 @@
 import gzip
 import hashlib
 import io
-import os
 import tarfile
 from collections import Counter
 from collections.abc import Mapping
@@ -13,11 +12,12 @@ from pathlib import Path
 
 import prefect_training
 from prefect_training.errors import InvalidInput
+from prefect_training.files.ignoring import source_files
+from prefect_training.files.walk import files_below, is_hidden
 from prefect_training.jobs.identity import digest
 from prefect_training.jobs.units import megabytes
 from prefect_training.jobs.work import Program
 from prefect_training.training.metric_files import SNAPSHOT_TIME
-from prefect_training.training.source import source_files
 
 
 @dataclass(frozen=True)
@@ -60,14 +60,8 @@ class Bundle:
 def package_bundle() -> Bundle:
     """This package, so that a job can import `world` and `archive` with nothing installed."""
     package = Path(prefect_training.__file__).parent
-    return Bundle(
-        {
-            Path(folder, name).relative_to(package.parent).as_posix(): Path(folder, name).read_bytes()
-            for folder, _, names in os.walk(package, followlinks=True)
-            for name in names
-            if not name.endswith(".pyc") and not name.startswith(".") and Path(folder).name != "__pycache__"
-        }
-    )
+    names = [name for name, _ in files_below(str(package), is_hidden) if not name.endswith(".pyc")]
+    return Bundle({package.name + name: (package / name[1:]).read_bytes() for name in names})
 
 
 def source_bundle(program: Program) -> Bundle:

@@ -15,11 +15,13 @@ from pydantic import (
     PrivateAttr,
     Tag,
     ValidationInfo,
+    field_serializer,
     field_validator,
     model_validator,
 )
 
 from prefect_training.errors import InvalidInput
+from prefect_training.files.location import resolved
 from prefect_training.jobs.description import Text
 from prefect_training.jobs.work import Program
 from prefect_training.training import placeholders
@@ -154,6 +156,11 @@ class Training(Program):
                 raise ValueError(f"{name} is {value}, which JSON cannot hold; quote it to pass it as text")
         return {name: _unquoted(v) for name, v in given.items()} if info.data.get("command") else given
 
+    @field_serializer("data")
+    def _plain_text(self, data: dict[str, str]) -> dict[str, str]:
+        """YAML writers refuse a `Resolved`."""
+        return {name: str(location) for name, location in data.items()}
+
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         if self.command and self.script:
@@ -233,6 +240,7 @@ class Training(Program):
     def on(self, dataset: Located | str | os.PathLike[str]) -> Self:
         """This training with `dataset` in its main channel."""
         location = os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else dataset.location
+        location = resolved(location, getattr(dataset, "written", ""))
         return self.model_copy(update={"data": {**self.data, self.channel: location}})
 
     def with_hyperparameters(self, values: dict[str, JsonValue]) -> Self:

@@ -2,9 +2,11 @@
 
 import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from prefect_training.errors import InvalidInput
+from prefect_training.files.ignoring import patterns_of
 from prefect_training.jobs.files import Files
 from prefect_training.jobs.fingerprint import Fingerprint
 from prefect_training.jobs.identity import digest
@@ -36,7 +38,7 @@ class Materials:
         self._files = files
         self._sources: dict[object, Bundle] = {}
         self._requirements: dict[object, Bundle | None] = {}
-        self._stamps: dict[str, str] = {}
+        self._stamps: dict[str, tuple[str, Mapping[str, str]]] = {}
         self._fingerprints: dict[object, Fingerprint] = {}
 
     def source(self, program: Program) -> Bundle:
@@ -62,27 +64,30 @@ class Materials:
                 f"{'command' if program.command else 'script'}: {file} is left out of the snapshot of "
                 f"{program.source_folder()}. Remove the .gitignore or exclude pattern that matches it."
             )
-        others = {
-            f"the data {name!r}": self._stamp(name, at) for name, at in program.input_locations().items()
-        }
+        others, listings = {}, {}
+        for name, at in program.input_locations().items():
+            part = f"the data {name!r}"
+            others[part], listings[part] = self._stamp(name, at)
         if isinstance(program, Job) and program.script:
             others["the batch script"] = digest(program.script_text())
         if requirements := self.requirements(program):
             others["the requirements"] = requirements.id
         if program.base_dir and program.source_folder() is None:
             others["the working folder"] = str(program.on_worker("."))
-        key = (bundle.id, driver := _driver_among_the_source(program), *others.items())
+        driver, ignored = _driver_among_the_source(program), program.retry.ignore_changes
+        key = (bundle.id, driver, ignored, source := program.source_folder(), *others.items())
         if key not in self._fingerprints:
             files = {name: value for name, value in bundle.digests.items() if not _SCRATCH.search(name)}
-            self._fingerprints[key] = Fingerprint(files | others, driver)
+            ignores = patterns_of("retry.ignore_changes", ignored).match_file
+            self._fingerprints[key] = Fingerprint(files | others, driver, listings, ignores, source)
         return self._fingerprints[key]
 
-    def _stamp(self, name: str, location: str) -> str:
+    def _stamp(self, name: str, location: str) -> tuple[str, Mapping[str, str]]:
         if location not in self._stamps:
             if (stamp := self._files.stamp(location)) is None:
                 raise InvalidInput(
                     f"data {name!r}: this compute finds nothing at {location}. "
                     "Correct the location, or bring the data there with unarchive or prepare_coco."
                 )
-            self._stamps[location] = stamp
+            self._stamps[location] = stamp, self._files.listing(location)
         return self._stamps[location]

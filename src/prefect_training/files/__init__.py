@@ -1,0 +1,1 @@
+"""Users' folders: the one walker, what stays behind, what is uploaded, and locations as they were written."""
