@@ -12,10 +12,10 @@ from pydantic import (
     Discriminator,
     Field,
     JsonValue,
+    PlainSerializer,
     PrivateAttr,
     Tag,
     ValidationInfo,
-    field_serializer,
     field_validator,
     model_validator,
 )
@@ -53,6 +53,8 @@ def _text_or(other: str) -> Discriminator:
 # Which names can be passed depends on `arg_style`.
 ParameterName = Annotated[str, Field(min_length=1)]
 ChannelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
+# YAML writers refuse a `Resolved`.
+DataLocation = Annotated[Text, PlainSerializer(lambda location: str(location), return_type=str)]
 ArgStyle = Annotated[
     Literal["sagemaker", "flags", "equals", "hydra", "none"],
     BeforeValidator(lambda given: given.strip().lower() if isinstance(given, str) else given),
@@ -116,7 +118,7 @@ class Training(Program):
     hyperparameters: dict[ParameterName, JsonValue] = Field(
         {}, title="Hyperparameters", description='Such as {"epochs": 5}, passed as --epochs 5 and in $SM_HPS.'
     )
-    data: dict[ChannelName, Text] = Field(
+    data: dict[ChannelName, DataLocation] = Field(
         {},
         title="Data channels",
         description="Locations by name; the script finds each at $SM_CHANNEL_<NAME>.",
@@ -155,11 +157,6 @@ class Training(Program):
             if isinstance(value, float) and not abs(value) < float("inf"):
                 raise ValueError(f"{name} is {value}, which JSON cannot hold; quote it to pass it as text")
         return {name: _unquoted(v) for name, v in given.items()} if info.data.get("command") else given
-
-    @field_serializer("data")
-    def _plain_text(self, data: dict[str, str]) -> dict[str, str]:
-        """YAML writers refuse a `Resolved`."""
-        return {name: str(location) for name, location in data.items()}
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
