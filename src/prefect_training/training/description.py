@@ -12,6 +12,7 @@ from pydantic import (
     Discriminator,
     Field,
     JsonValue,
+    PlainSerializer,
     PrivateAttr,
     Tag,
     ValidationInfo,
@@ -20,6 +21,7 @@ from pydantic import (
 )
 
 from prefect_training.errors import InvalidInput
+from prefect_training.files.location import resolved
 from prefect_training.jobs.description import Text
 from prefect_training.jobs.work import Program
 from prefect_training.training import placeholders
@@ -51,6 +53,8 @@ def _text_or(other: str) -> Discriminator:
 # Which names can be passed depends on `arg_style`.
 ParameterName = Annotated[str, Field(min_length=1)]
 ChannelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
+# YAML writers refuse a `Resolved`.
+DataLocation = Annotated[Text, PlainSerializer(lambda location: str(location), return_type=str)]
 ArgStyle = Annotated[
     Literal["sagemaker", "flags", "equals", "hydra", "none"],
     BeforeValidator(lambda given: given.strip().lower() if isinstance(given, str) else given),
@@ -114,7 +118,7 @@ class Training(Program):
     hyperparameters: dict[ParameterName, JsonValue] = Field(
         {}, title="Hyperparameters", description='Such as {"epochs": 5}, passed as --epochs 5 and in $SM_HPS.'
     )
-    data: dict[ChannelName, Text] = Field(
+    data: dict[ChannelName, DataLocation] = Field(
         {},
         title="Data channels",
         description="Locations by name; the script finds each at $SM_CHANNEL_<NAME>.",
@@ -233,6 +237,7 @@ class Training(Program):
     def on(self, dataset: Located | str | os.PathLike[str]) -> Self:
         """This training with `dataset` in its main channel."""
         location = os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else dataset.location
+        location = resolved(location, getattr(dataset, "written", ""))
         return self.model_copy(update={"data": {**self.data, self.channel: location}})
 
     def with_hyperparameters(self, values: dict[str, JsonValue]) -> Self:
