@@ -92,7 +92,7 @@ def name_compute(choice: Compute | str | None) -> str:
     return (choice or "").strip().rpartition("/")[2]
 
 
-def load_compute(choice: Compute | str | None) -> Compute:
+def load_compute(choice: Compute | str | None, client: Any = None) -> Compute:
     if isinstance(choice, Compute):
         return choice
     slug, _, name = (choice or "").strip().lower().partition("/")
@@ -103,7 +103,7 @@ def load_compute(choice: Compute | str | None) -> Compute:
         raise InvalidInput(f"compute: {choice!r} does not name a block. Write one of {forms}.")
     kind = _kinds()[slug]
     try:
-        return cast(Compute, kind.load(name))
+        return cast(Compute, kind.load(name, client=client))
     except RuntimeError as error:
         if why := why_not_loaded(error):
             raise InvalidInput(f"compute: {why}") from None

@@ -10,6 +10,7 @@ from prefect_training.errors import InvalidInput
 from prefect_training.jobs.config import read_yaml, validated
 from prefect_training.jobs.description import field_name
 from prefect_training.tasks.command_line import run_command
+from prefect_training.tasks.temporary_server import temporary_server
 
 _KINDS: dict[str, type[Compute]] = {
     kind.get_block_type_slug(): kind for kind in (LocalMachine, SlurmCluster, SageMaker)
@@ -36,7 +37,10 @@ def command(name: str, /, *fields: str, file: str | None = None, overwrite: bool
     else:
         block = validated(kind, (read_yaml(file) if file else {}) | typed, name)
     try:
-        with explained_server_errors("unset PREFECT_API_URL to save the block on this machine"):
+        with (
+            temporary_server(),
+            explained_server_errors("unset PREFECT_API_URL to save the block on this machine"),
+        ):
             block.save(short_name, overwrite=overwrite)
     except ValueError as error:
         if "already in use" not in str(error):

@@ -22,8 +22,9 @@ from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.identity import digest
 from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.tasks import compare_benchmarks, load_benchmarks, measure_cluster, plot_benchmarks
-from prefect_training.tasks.command_line import run_command
+from prefect_training.tasks.command_line import flow_session, run_command
 from prefect_training.tasks.runs import current_run
+from prefect_training.tasks.temporary_server import read_compute
 
 What = Annotated[
     Measurement | None, form_field(title="Measurement", description="Two local processes if unset.")
@@ -215,23 +216,33 @@ def command(
     measurement = choose_measurement(measurement, list(results))
     check_threshold(threshold)
     if dry_run:
-        print(plan(measurement, list(results), load_compute(compute), key))
+        print(plan(measurement, list(results), read_compute(compute), key))
         return
-    benchmark(
-        measurement,
-        list(results) or None,
-        compute=compute,
-        output=output,
-        baseline=baseline,
-        save_as=save_as,
-        history=history,
-        threshold=threshold,
-        fail_on_regression=fail_on_regression,
-        image_format=format,
-        batch_size=batch_size,
-        node_names=node_names.replace(",", " ").split() or None,
-        key=key,
-    )
+
+    def check() -> None:
+        block = read_compute(compute)
+        kept = Path(history).expanduser() if history else default_history(measurement, block)
+        check_comparison(list(results), baseline, save_as, History(kept), threshold)
+        for path in results:
+            if not Path(path).expanduser().exists():
+                raise InvalidInput(f"There are no results at {path}. Correct the path.")
+
+    with flow_session(key, check) as key:
+        benchmark(
+            measurement,
+            list(results) or None,
+            compute=compute,
+            output=output,
+            baseline=baseline,
+            save_as=save_as,
+            history=history,
+            threshold=threshold,
+            fail_on_regression=fail_on_regression,
+            image_format=format,
+            batch_size=batch_size,
+            node_names=node_names.replace(",", " ").split() or None,
+            key=key,
+        )
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -7,11 +7,12 @@ from prefect import flow
 
 from prefect_training.archive import Limits
 from prefect_training.archive.command import checksums
-from prefect_training.archive.sources import without_secrets
+from prefect_training.archive.sources import is_remote, without_secrets
 from prefect_training.archive.unpack import DEFAULT_LIMITS
 from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
 from prefect_training.coco.dataset import CocoDataset
+from prefect_training.errors import InvalidInput
 from prefect_training.flows.common import DryRun, Key, Output, aligned, begin, summarise
 from prefect_training.flows.inputs import SYNTHETIC, drawn_shapes
 from prefect_training.flows.naming import named_after
@@ -19,8 +20,9 @@ from prefect_training.jobs.config import validated
 from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.resources import Resources
 from prefect_training.tasks.coco import plan_request, prepare_coco
-from prefect_training.tasks.command_line import run_command
+from prefect_training.tasks.command_line import flow_session, run_command
 from prefect_training.tasks.runs import current_run
+from prefect_training.tasks.temporary_server import read_compute
 
 Data = Annotated[
     str | list[str] | None,
@@ -96,6 +98,13 @@ def plan(data: str | list[str] | None, destination: str | None, compute: Compute
     return f"Dry run: nothing was started.\n{aligned(choices)}"
 
 
+def check_sources(sources: list[str], compute: Compute) -> None:
+    backend = compute.backend()
+    for source in plan_request(backend, sources, None).sources if sources else ():
+        if not (is_remote(source) or Path(source).exists() or backend.files.stamp(source)):
+            raise InvalidInput(f"data: this compute finds nothing at {source}. Correct the location.")
+
+
 def command(
     *archives: str,
     data: str | None = None,
@@ -136,21 +145,22 @@ def command(
     asked = {"cpus": cpus, "memory": memory, "time_limit": time_limit}
     resources = validated(Resources, asked, "The resources") if set(asked.values()) != {None} else None
     if dry_run:
-        print(plan(sources, destination, load_compute(compute)))
+        print(plan(sources, destination, read_compute(compute)))
         return
-    coco(
-        sources or None,
-        destination,
-        compute=compute,
-        output=output,
-        deep=deep,
-        sha256=checksums(sha256),
-        resources=resources,
-        max_members=max_members,
-        max_bytes=max_bytes,
-        max_ratio=max_ratio,
-        key=key,
-    )
+    with flow_session(key, lambda: check_sources(sources, read_compute(compute)), ["coco.display"]) as key:
+        coco(
+            sources or None,
+            destination,
+            compute=compute,
+            output=output,
+            deep=deep,
+            sha256=checksums(sha256),
+            resources=resources,
+            max_members=max_members,
+            max_bytes=max_bytes,
+            max_ratio=max_ratio,
+            key=key,
+        )
 
 
 def main(argv: list[str] | None = None) -> None:

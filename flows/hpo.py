@@ -16,12 +16,15 @@ from prefect_training.flows.naming import named_after
 from prefect_training.jobs.config import located_in, validated
 from prefect_training.jobs.forms import form_field
 from prefect_training.tasks import download_best_model, report_tuning, tune
-from prefect_training.tasks.command_line import run_command
+from prefect_training.tasks.command_line import flow_session, run_command
 from prefect_training.tasks.runs import current_run
+from prefect_training.tasks.temporary_server import read_compute
 from prefect_training.training.model import Model, NoModel
 from prefect_training.tuning.description import Tuning
 from prefect_training.tuning.result import TuningFailed, TuningResult
 from prefect_training.tuning.wording import count_trials, describe_best, describe_choices
+
+SLOW_IMPORTS = ("coco.display", "tuning.study")
 
 Search = Annotated[
     Tuning | None, form_field(title="Search", description="Describe it here, or name a config file below.")
@@ -54,7 +57,7 @@ def hpo(
     if dry_run:
         current_run().log.info(plan(tuning, inputs, key))
         return None
-    inputs.planner.backend().check(inputs.planned(tuning))
+    inputs.check(tuning)
     folder = begin("hpo", key, output, block)
     summarise("The search:", describe_choices(tuning))
     inputs.prepare(key)
@@ -146,9 +149,14 @@ def command(
     # A mistake in the config is refused before Prefect's server has to start.
     tuning = choose_tuning(None, config, max_trials, output)
     channels = parse_data(data, tuning.training)
+
+    def inputs() -> Inputs:
+        return Inputs(tuning.training, channels, read_compute(compute), check_coco)
+
     if dry_run:
-        print(plan(tuning, Inputs(tuning.training, channels, load_compute(compute), check_coco), key))
-    else:
+        print(plan(tuning, inputs(), key))
+        return
+    with flow_session(key, lambda: inputs().check(tuning), SLOW_IMPORTS) as key:
         hpo(None, channels, compute, output, config, max_trials, key, check_coco=check_coco)
 
 

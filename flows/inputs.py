@@ -120,6 +120,10 @@ class Inputs:
         sources = self._own | self._given
         return self._compute.awaiting({p.location: sources[n] for n, p in self._plans.items() if p.steps})
 
+    def check(self, work: Training | Tuning) -> None:
+        """Refuses data that is not there, and work that the compute cannot run."""
+        self.planner.backend().check(self.planned(work))  # type: ignore[type-var]
+
     def planned(self, work: Work) -> Work:
         return self._filled(work, {name: plan.location for name, plan in self._plans.items()})
 

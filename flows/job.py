@@ -27,8 +27,9 @@ from prefect_training.jobs.resources import Resources
 from prefect_training.jobs.states import JobResult
 from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.tasks import run_job
-from prefect_training.tasks.command_line import run_command
+from prefect_training.tasks.command_line import flow_session, run_command
 from prefect_training.tasks.runs import current_run
+from prefect_training.tasks.temporary_server import read_compute
 
 Described = Annotated[
     Job | None, form_field(title="Job", description="Describe it here, or name a config file below.")
@@ -157,8 +158,9 @@ def command(
     # A mistake is refused before Prefect's server has to start.
     chosen = choose_job(config, fields, resources | {"time_limit": time_limit, "partition": partition})
     if dry_run:
-        print(plan(chosen, load_compute(compute), key))
-    else:
+        print(plan(chosen, read_compute(compute), key))
+        return
+    with flow_session(key, lambda: read_compute(compute).backend().check(chosen)) as key:
         # A flow's parameters are kept on the server, and the job's variables may be secrets.
         run_name = named_after("run", otherwise=chosen.name)
         as_flow = flow(name="job", flow_run_name=run_name, description=job.description)

@@ -20,9 +20,10 @@ from prefect_training.jobs.config import validated
 from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.identity import digest, identify
 from prefect_training.jobs.resources import Resources
-from prefect_training.tasks.command_line import run_command
+from prefect_training.tasks.command_line import flow_session, run_command
 from prefect_training.tasks.pipeline_report import PipelineResult, report_pipeline
 from prefect_training.tasks.runs import current_run
+from prefect_training.tasks.temporary_server import read_compute
 from prefect_training.tasks.world import plan_world
 from prefect_training.training.description import Training
 from prefect_training.training.model import NoModel
@@ -88,9 +89,7 @@ def pipeline(
     if dry_run:
         current_run().log.info(plan(tuning, final, measurement, inputs, key, search, train_best))
         return None
-    for work in (search and inputs.planned(tuning), train_best and inputs.planned(final)):
-        if work:
-            inputs.planner.backend().check(work)
+    check_stages(inputs, tuning if search else None, final if train_best else None)
     result = PipelineResult(begin("pipeline", key, output, block))
 
     if measurement:
@@ -123,6 +122,11 @@ def choose_final(
     final = train.choose_training(tuning.training, None, resources, hyperparameters)
     to_find = tuple(name for name in tuning.space if search and name not in final.hyperparameters)
     return final.as_trial(tuning.program.trial._replace(sampled=to_find))
+
+
+def check_stages(inputs: Inputs, *stages: Tuning | Training | None) -> None:
+    for work in filter(None, stages):
+        inputs.check(work)
 
 
 def choose_measurement(final: Training, nodes: int | None, compute: Compute) -> Measurement | None:
@@ -251,34 +255,41 @@ def command(
     """
     layout = {"nodes": nodes, "gpus": gpus, "processes_per_node": processes_per_node}
     resources = validated(Resources, layout, "The command line")
-    hyperparameters = dict(map(train.parse_setting, settings or ()))
+    hyperparameters = train.parse_settings(settings, config)
     # A mistake in the config is refused before Prefect's server has to start.
     tuning = hpo.choose_tuning(None, config, max_trials, output)
     channels = parse_data(data, tuning.training)
+    final = choose_final(tuning, resources, hyperparameters, search)
     if dry_run:
-        final, block = choose_final(tuning, resources, hyperparameters, search), load_compute(compute)
+        block = read_compute(compute)
         measurement = choose_measurement(final, check_nodes, block) if check_cluster else None
         inputs = Inputs(final, channels, block, check_coco, prepare_data)
         print(plan(tuning, final, measurement, inputs, key, search, train_best))
         return
-    pipeline(
-        data=channels,
-        compute=compute,
-        output=output,
-        config=config,
-        max_trials=max_trials,
-        resources=resources,
-        hyperparameters=hyperparameters,
-        check_nodes=check_nodes,
-        check_cluster=check_cluster,
-        prepare_data=prepare_data,
-        search=search,
-        train_best=train_best,
-        fetch_model=fetch_model,
-        report=report,
-        key=key,
-        check_coco=check_coco,
-    )
+
+    def check() -> None:
+        inputs = Inputs(final, channels, read_compute(compute), check_coco, prepare_data)
+        check_stages(inputs, tuning if search else None, final if train_best else None)
+
+    with flow_session(key, check, hpo.SLOW_IMPORTS) as key:
+        pipeline(
+            data=channels,
+            compute=compute,
+            output=output,
+            config=config,
+            max_trials=max_trials,
+            resources=resources,
+            hyperparameters=hyperparameters,
+            check_nodes=check_nodes,
+            check_cluster=check_cluster,
+            prepare_data=prepare_data,
+            search=search,
+            train_best=train_best,
+            fetch_model=fetch_model,
+            report=report,
+            key=key,
+            check_coco=check_coco,
+        )
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -1,6 +1,7 @@
 """Train one model on any number of ranks, fetch it and plot its metrics."""
 
 import json
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,8 +21,9 @@ from prefect_training.jobs.config import located_in, validated
 from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.resources import Resources
 from prefect_training.jobs.supervisor import Supervisor
-from prefect_training.tasks.command_line import run_command
+from prefect_training.tasks.command_line import flow_session, run_command
 from prefect_training.tasks.runs import current_run
+from prefect_training.tasks.temporary_server import read_compute
 from prefect_training.tasks.world import plan_world
 from prefect_training.training.description import Training
 from prefect_training.training.model import Model, NoModel
@@ -72,7 +74,7 @@ def train(
     if dry_run:
         current_run().log.info(plan(training, inputs, key))
         return None
-    inputs.planner.backend().check(inputs.planned(training))
+    inputs.check(training)
     folder = begin("train", key, output, block)
     inputs.prepare(key)
     training, note = inputs.prepared(training), inputs.note
@@ -136,15 +138,31 @@ def plan(training: Training, inputs: Inputs, key: str | None) -> str:
     return f"Dry run: nothing was started.\n{aligned(choices)}\n\n{request}"
 
 
-def parse_setting(setting: str) -> tuple[str, JsonValue]:
+def parse_setting(setting: str, known: dict[str, JsonValue] | None = None) -> tuple[str, JsonValue]:
+    """`known` are the config's own hyperparameters."""
     name, equals, text = setting.partition("=")
     if not equals:
         raise InvalidInput(f"--set {setting} has no value. Write it as NAME=VALUE, such as lr=0.01.")
+    # As a number, 12.10 would lose its zero. If the config does not say, it is a version, but not 0.10.
+    if re.fullmatch(r"\d+\.\d+0", text):
+        own = (known or {}).get(name.strip())
+        if isinstance(own, str) or (own is None and float(text) >= 1):
+            return name.strip(), text
     with suppress(ValueError):
         # Numbers stay numbers in $SM_HPS; all else reaches the script as it was typed.
         if type(number := json.loads(text)) in (int, float):
             return name.strip(), number
     return name.strip(), text
+
+
+def parse_settings(settings: list[str] | None, config: str | None) -> dict[str, JsonValue]:
+    fields = read_config(config) if config and settings else {}
+    training = fields["training"] if isinstance(fields.get("training"), dict) else fields
+    # Not validated yet: a command may name a parameter that only --set gives.
+    known = training.get("hyperparameters")
+    return dict(
+        parse_setting(setting, known if isinstance(known, dict) else None) for setting in settings or ()
+    )
 
 
 def command(
@@ -180,14 +198,18 @@ def command(
     """
     layout = {"nodes": nodes, "gpus": gpus, "processes_per_node": processes_per_node}
     resources = validated(Resources, layout, "The command line")
-    hyperparameters = dict(map(parse_setting, settings or ()))
+    hyperparameters = parse_settings(settings, config)
     # A mistake in the config is refused before Prefect's server has to start.
-    training = choose_training(None, config, resources, hyperparameters)
+    training = choose_training(None, config, resources, hyperparameters).leaving_out(output)
     channels = parse_data(data, training)
+
+    def inputs() -> Inputs:
+        return Inputs(training, channels, read_compute(compute), check_coco)
+
     if dry_run:
-        inputs = Inputs(training, channels, load_compute(compute), check_coco)
-        print(plan(training.leaving_out(output), inputs, key))
-    else:
+        print(plan(training, inputs(), key))
+        return
+    with flow_session(key, lambda: inputs().check(training), ["coco.display"]) as key:
         train(
             None,
             channels,

@@ -10,12 +10,12 @@ from uuid import uuid4
 
 from cyclopts import App, Parameter
 
-from prefect_training.blocks.choice import load_compute
 from prefect_training.errors import InvalidInput
 from prefect_training.jobs.backend import Backend
 from prefect_training.jobs.records import Attempt, Verdict, all_latest_attempts, write_off
 from prefect_training.jobs.states import JobStatus
 from prefect_training.tasks.command_line import run_command
+from prefect_training.tasks.temporary_server import read_compute
 
 _ENDED_JOBS_SHOWN = 20
 
@@ -39,7 +39,7 @@ def list_jobs(
         everything: Also older jobs.
         as_json: Print every job, as JSON.
     """
-    backend = load_compute(compute).backend()
+    backend = read_compute(compute).backend()
     statuses = _statuses(backend, _in_scope(backend, key))
     ended = [attempt for attempt, status in statuses.items() if _has_ended(status)]
     hidden = set() if everything or as_json else set(ended[:-_ENDED_JOBS_SHOWN])
@@ -62,7 +62,7 @@ def logs(job: str, /, *, compute: str | None = None, key: str | None = None, fol
         key: Look only among the jobs with this key or flow run id.
         follow: Go on until the job ends.
     """
-    backend = load_compute(compute).backend()
+    backend = read_compute(compute).backend()
     found = _find(backend, _in_scope(backend, key), job)
     attempt = found[-1]
     if len(found) > 1:
@@ -100,7 +100,7 @@ def cancel(*jobs: str, compute: str | None = None, key: str | None = None) -> No
     """
     if not (jobs or key):
         raise InvalidInput("Name the jobs to cancel, or give --key. `prefect-training jobs list` shows both.")
-    backend = load_compute(compute).backend()
+    backend = read_compute(compute).backend()
     known = _in_scope(backend, key)
     alive: dict[Attempt, JobStatus | None] = {}
     for job in jobs or [""]:

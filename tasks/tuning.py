@@ -1,13 +1,16 @@
 """Tasks that search for hyperparameters, fetch the best model and report."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from prefect_training.blocks.compute import Compute
 from prefect_training.jobs.run import Run
+from prefect_training.jobs.units import format_seconds
 from prefect_training.tasks.artifacts import ProgressBar, show_report
 from prefect_training.tasks.coco import with_archives_unpacked
+from prefect_training.tasks.console import DETAIL, terminal_bar
 from prefect_training.tasks.defining import training_task
 from prefect_training.tasks.runs import current_run
 from prefect_training.training.model import Model, download
@@ -16,13 +19,21 @@ from prefect_training.tuning.result import Trial, TuningFailed, TuningResult
 from prefect_training.tuning.wording import describe_best, describe_trial, failed_alike
 
 _TOLD_AT_ONCE = 10
+# In a pipe, a command gives the count at each tenth of the budget, and otherwise no more often than this.
+_SECONDS_BETWEEN_COUNTS = 300
 
 
 class _Progress:
     """Tells of each trial as it ends, with the best value so far."""
 
-    def __init__(self, budget: int, run: Run) -> None:
-        self._budget = budget
+    def __init__(
+        self, tuning: Tuning | Mapping[str, Any], run: Run, draw: Callable[[float, str], None] | None
+    ) -> None:
+        self._budget = _budget(tuning)
+        self._max_time = tuning.max_time if isinstance(tuning, Tuning) else None
+        self._draw = draw
+        self._began = self._counted_at = time.time()
+        self._tenths = -1
         self._run = run
         self._bar = ProgressBar()
         self._told: set[int] = set()
@@ -37,14 +48,33 @@ class _Progress:
         for trial in new[-_TOLD_AT_ONCE:]:
             like = next((group[0] for group in failed_alike([*self._failures, trial]) if group[1:]), None)
             self._failures += [trial] if trial.error and not like else []
-            tell = self._run.log.warning if trial.state == "failed" else self._run.log.info
-            tell(describe_trial(trial, result.objective, like))
+            if trial.state == "failed":
+                self._run.log.warning(describe_trial(trial, result.objective, like))
+            else:
+                self._run.log.info(describe_trial(trial, result.objective, like), extra=DETAIL)
         budget = max(self._budget, len(ended))
         count = f"{len(ended)} of {budget} trials"
-        self._run.log.info(f"{count} done. Best so far: {describe_best(result)}.")
-        self._bar.show(
-            len(ended) / budget, count + (f", best {result.best.value:.6g}" if result.best else "")
-        )
+        best = f", best {result.best.value:.6g}" if result.best else ""
+        left, tenths = self._time_left(ended, budget), 10 * len(ended) // budget
+        due = tenths > self._tenths or time.time() > self._counted_at + _SECONDS_BETWEEN_COUNTS
+        if due:
+            self._tenths, self._counted_at = tenths, time.time()
+        words = f"{count} done{left}. Best so far: {describe_best(result)}."
+        self._run.log.info(words, extra=None if due and not self._draw else DETAIL)
+        self._bar.show(len(ended) / budget, count + best)
+        if self._draw:
+            self._draw(len(ended) / budget, count + best + left)
+
+    def _time_left(self, ended: list[Trial], budget: int) -> str:
+        """At the pace of this execution: trials that a resumed search found ended took none of its time."""
+        seen = sum(not t.started or t.started.timestamp() + (t.seconds or 0) > self._began for t in ended)
+        if not seen or len(ended) == budget:
+            return ""
+        spent = time.time() - self._began
+        left = spent / seen * (budget - len(ended))
+        if self._max_time:
+            left = min(left, self._max_time.total_seconds() - spent)
+        return f", about {format_seconds(max(left, 1) if left < 90 else 60 * round(left / 60))} left"
 
 
 def _tune_run_name(parameters: dict[str, Any]) -> str:
@@ -73,7 +103,8 @@ def tune(tuning: Tuning | Mapping[str, Any], *, compute: Compute, key: str | Non
     run = current_run(key)
     if isinstance(tuning, Tuning):
         tuning = tuning.model_copy(update={"training": with_archives_unpacked(tuning.training, compute, key)})
-    return compute.run_tuning(tuning, run, _Progress(_budget(tuning), run))
+    with terminal_bar("Waiting for a trial to end") as draw:
+        return compute.run_tuning(tuning, run, _Progress(tuning, run, draw))
 
 
 @training_task("download the best model")
