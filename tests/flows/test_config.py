@@ -3,6 +3,7 @@ import re
 import pytest
 
 from prefect_training import InvalidInput
+from prefect_training.flows import pipeline, train
 from prefect_training.flows.hpo import choose_tuning, main
 from prefect_training.jobs.identity import identify
 from prefect_training.training.bundle import source_bundle
@@ -102,3 +103,20 @@ def test_only_the_config_itself_stays_out_of_the_snapshot(config):
     (config.parent / "conf").mkdir()
     (config.parent / "conf" / config.name).touch()
     assert sorted(source_bundle(load(config).training).files) == ["conf/search.yaml", "train.py"]
+
+
+@pytest.mark.parametrize("command", [train, pipeline])
+def test_a_version_keeps_its_zero_and_a_number_stays_one(command, config, capsys):
+    given = "  hyperparameters: {tag: latest, scale: 2.0}\n  env"
+    config.write_text(config.read_text().replace("  env", given))
+    typed = ["cuda=12.10", "tag=0.10", "scale=1.50", "drop=0.10", "decay=1e-3", "epochs=10", "width=2.0"]
+    command.main(["--config", str(config), *(f"--set={setting}" for setting in typed), "--dry-run"])
+    words = "--cuda 12.10 --decay 0.001 --drop 0.1 --epochs 10 --scale 1.5 --tag 0.10 --width 2.0"
+    assert words in capsys.readouterr().out
+
+
+def test_text_from_the_run_form_keeps_its_zero(config):
+    form = {"training": {"script": "train.py", "base_dir": str(config.parent), "env": {"CUDA": "12.10"}}}
+    given = train.train.validate_parameters(form | {"hyperparameters": {"cuda": "12.10"}})
+    training = train.choose_training(given["training"], None, None, given["hyperparameters"])
+    assert (training.env, training.hyperparameters) == ({"CUDA": "12.10"}, {"cuda": "12.10"})
