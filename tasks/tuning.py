@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +28,14 @@ class _Progress:
     """Tells of each trial as it ends, with the best value so far."""
 
     def __init__(
-        self, tuning: Tuning | Mapping[str, Any], run: Run, draw: Callable[[float, str], None] | None
+        self,
+        budget: int,
+        run: Run,
+        draw: Callable[[float, str], None] | None = None,
+        max_time: timedelta | None = None,
     ) -> None:
-        self._budget = _budget(tuning)
-        self._max_time = tuning.max_time if isinstance(tuning, Tuning) else None
+        self._budget = budget
+        self._max_time = max_time
         self._draw = draw
         self._began = self._counted_at = time.time()
         self._tenths = -1
@@ -103,8 +108,9 @@ def tune(tuning: Tuning | Mapping[str, Any], *, compute: Compute, key: str | Non
     run = current_run(key)
     if isinstance(tuning, Tuning):
         tuning = tuning.model_copy(update={"training": with_archives_unpacked(tuning.training, compute, key)})
+    max_time = tuning.max_time if isinstance(tuning, Tuning) else None
     with terminal_bar("Waiting for a trial to end") as draw:
-        return compute.run_tuning(tuning, run, _Progress(tuning, run, draw))
+        return compute.run_tuning(tuning, run, _Progress(_budget(tuning), run, draw, max_time))
 
 
 @training_task("download the best model")

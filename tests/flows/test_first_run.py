@@ -10,12 +10,17 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing, suppress
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import httpx
 import psutil
 import pytest
 
+from prefect_training import Trial, TuningResult
 from prefect_training.flows.hpo import hpo, main
+from prefect_training.jobs.run import Run
+from prefect_training.tasks import tuning
 from tests.support.processes import eventually, is_alive, running
 from tests.support.searches import flow_command, started_trials, write_search
 
@@ -183,6 +188,22 @@ def test_a_server_that_cannot_start_is_explained(env, tmp_path):
     assert (ended.returncode, "Traceback" in ended.stdout) == (1, False)
     with open(log) as file:
         assert "file is not a database" in file.read()
+
+
+@pytest.mark.parametrize(("max_time", "left"), [(None, "40m"), (timedelta(minutes=25), "15m")])
+def test_the_time_left_of_a_resumed_search_goes_by_its_new_trials(max_time, left, monkeypatch):
+    now, drawn = [10_000], []
+    monkeypatch.setattr(tuning, "time", SimpleNamespace(time=lambda: now[0]))
+    progress = tuning._Progress(10, Run("key"), lambda *shown: drawn.append(shown), max_time)
+    now[0] += 600
+    starts = [datetime.fromtimestamp(at, UTC) for at in (0, 1000, 2000, 3000, 4000, 10_000)]
+    trials = [
+        Trial(number=n, state="completed", params={}, value=n + 0.5, started=at, seconds=600)
+        for n, at in enumerate(starts)
+    ]
+    about = {"objective": "loss", "direction": "minimize", "strategy": "random", "space": {}}
+    progress(TuningResult(name="a", id="a", trials=trials, **about))
+    assert drawn == [(0.6, f"6 of 10 trials, best 0.5, about {left} left")]
 
 
 @pytest.mark.xdist_group("prefect")
