@@ -1,7 +1,5 @@
-"""Faults that a laptop does not have, put in front of real local jobs."""
+"""The supervisor, with real local jobs."""
 
-import dataclasses
-import pickle
 import sys
 from pathlib import Path
 
@@ -10,13 +8,10 @@ import pytest
 from prefect_training import (
     InvalidInput,
     Job,
-    JobFailed,
     JobState,
-    Resources,
     RetryPolicy,
     StaleResult,
     TrainingError,
-    TransientError,
 )
 from prefect_training.jobs.run import Run
 from prefect_training.jobs.supervisor import Supervisor
@@ -28,68 +23,6 @@ from tests.support.processes import eventually
 @pytest.fixture
 def backend(tmp_path):
     return lambda: LocalBackend(str(tmp_path / "work"))
-
-
-def failing_as(state, tmp_path):
-    class Renaming(LocalBackend):
-        def poll(self, attempts):
-            return [
-                dataclasses.replace(status, state=state) if status and status.state == "failed" else status
-                for status in super().poll(attempts)
-            ]
-
-    return lambda: Renaming(str(tmp_path / "work"))
-
-
-@pytest.mark.parametrize(
-    ("state", "retry", "runs"),
-    [
-        (JobState.FAILED, {}, 1),
-        (JobState.CANCELLED, {}, 1),
-        (JobState.NODE_FAILED, {}, 4),
-        (JobState.PREEMPTED, {"interruptions": 1}, 2),
-        (JobState.TIMED_OUT, {}, 1),
-        (JobState.TIMED_OUT, {"time_limits": 2}, 3),
-        (JobState.OUT_OF_MEMORY, {}, 1),
-        (JobState.LOST, {}, 1),
-        (JobState.LOST, {"lost": 1}, 2),
-    ],
-)
-def test_retry_goes_by_cause(state, retry, runs, counter, tmp_path):
-    with pytest.raises(JobFailed) as failure:
-        run(failing_as(state, tmp_path), counter.job("exit 1", retry=RetryPolicy(**retry)))
-    assert (failure.value.result.state, failure.value.result.attempt, counter.runs()) == (state, runs, runs)
-
-
-def test_out_of_memory_is_retried_with_more(counter, tmp_path):
-    job = counter.job("exit 1", resources=Resources(memory="4G"), retry=RetryPolicy(memory_factor=2))
-    with pytest.raises(
-        JobFailed, match=r"ran out of memory .*\(asked for 16G\).\nRaise resources.memory"
-    ) as e:
-        run(failing_as(JobState.OUT_OF_MEMORY, tmp_path), job)
-    assert str(pickle.loads(pickle.dumps(e.value))) == str(e.value)
-
-
-def test_outages_and_a_lost_reply_to_submit_are_ridden_out(counter, tmp_path, caplog):
-    faults = ["poll", "submit"]
-
-    class Flaky(LocalBackend):
-        def poll(self, attempts):
-            self.fail_once("poll")
-            return super().poll(attempts)
-
-        def submit(self, *arguments):
-            super().submit(*arguments)
-            self.fail_once("submit")
-
-        def fail_once(self, verb):
-            if verb in faults:
-                faults.remove(verb)
-                raise TransientError(f"No reply to {verb}.")
-
-    run(lambda: Flaky(str(tmp_path / "work")), counter.job())
-    assert counter.runs() == 1
-    assert "No reply to submit. Still trying" in caplog.text
 
 
 def test_a_refused_request_is_planned_afresh_once_the_block_is_mended(counter, tmp_path):

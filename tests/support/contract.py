@@ -30,6 +30,13 @@ class Counter:
         """Runs until `release` is called."""
         return self.job("until [ -e go ]; do sleep 0.1; done", **fields)
 
+    def failing_job(self, **fields):
+        """Prints "the cause" and exits with status 3, until `mend` is called."""
+        return self.job("echo the cause; test -e fixed || exit 3", **fields)
+
+    def mend(self):
+        (self.folder / "fixed").touch()
+
     def release(self):
         (self.folder / "go").touch()
 
@@ -54,7 +61,9 @@ def run(backend, *works, scope="scope", **options):
     return [job.result for job in execution(backend, scope).run_all(works, **options)]
 
 
-class JobContract:
+class OnceContract:
+    """What holds whatever a job's program is."""
+
     def test_a_rerun_finds_the_finished_job_and_a_new_scope_does_not(self, backend, counter):
         first, again = run(backend, counter.job()), run(backend, counter.job())
         assert (first[0].state, first[0].exit_code) == (JobState.COMPLETED, 0)
@@ -77,14 +86,14 @@ class JobContract:
         assert counter.runs() == 1
 
     def test_a_failure_is_final_in_its_execution_and_only_it_runs_again_in_the_next(self, backend, counter):
-        jobs = [counter.job(name="good"), counter.job("echo the cause; test -e fixed || exit 3", name="bad")]
+        jobs = [counter.job(name="good"), counter.failing_job(name="bad")]
         same_execution = Run("scope")
         for _ in range(2):
             with pytest.raises(JobFailed, match=r"(?s)bad .* exited with status 3.*the cause") as failure:
                 Supervisor(backend(), same_execution).run_all(jobs)
         assert [result.exit_code for result in failure.value.results] == [0, 3]
         assert counter.runs("bad") == 1
-        (counter.folder / "fixed").touch()
+        counter.mend()
         assert [result.attempt for result in run(backend, *jobs)] == [1, 2]
         assert (counter.runs("good"), counter.runs("bad")) == (1, 2)
 
@@ -116,6 +125,8 @@ class JobContract:
         run(backend, counter.job(name="later"))
         assert counter.runs() == 0
 
+
+class JobContract(OnceContract):
     def test_changed_source_is_never_passed_off_as_the_new_result(self, backend, counter, tmp_path, caplog):
         source = tmp_path / "code"
         source.mkdir()

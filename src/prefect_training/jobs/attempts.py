@@ -1,6 +1,5 @@
 """Deciding which attempt at a job is the current one."""
 
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from prefect_training.jobs.backend import Backend
@@ -71,7 +70,8 @@ class Attempts:
             if job.fingerprint and job.fingerprint.id not in self._published_fingerprints:
                 job.fingerprint.publish(self._backend.files)
                 self._published_fingerprints.add(job.fingerprint.id)
-        records = {attempt.path("attempt.json"): attempt for attempt in attempts.values()}
+        now = {"created": self._run.clock.now()}
+        records = {at.path("attempt.json"): at.model_copy(update=now) for at in attempts.values()}
         for job, standing in zip(attempts, Attempt.publish(self._backend.files, records), strict=True):
             job.attempt, job.status, job.stream, job.changed_since = standing, None, None, ""
 
@@ -117,12 +117,12 @@ class Attempts:
         completed: set[Attempt] = set()
         if alive := list(attempts):
             self._backend.cancel(alive)
-        loud_from = time.monotonic() + _LOUD_AFTER_SECONDS
+        loud_from = self._run.clock.seconds() + _LOUD_AFTER_SECONDS
         while alive:
             states = {a: s.state for a, s in zip(alive, self._backend.poll(alive), strict=True) if s}
             completed |= {attempt for attempt, state in states.items() if state is JobState.COMPLETED}
             if alive := [attempt for attempt, state in states.items() if not state.ended]:
-                if time.monotonic() > loud_from:
+                if self._run.clock.seconds() > loud_from:
                     self._run.log.info(f"Waiting for {alive[0].job_name} to stop before it is tried again.")
                     loud_from = float("inf")
                 self._run.sleep(self._backend.poll_interval)

@@ -1,7 +1,6 @@
 """Reading a job's log as it grows."""
 
 import re
-import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 
@@ -86,9 +85,9 @@ class LogStream(LogReader):
     _last_shown = 0.0
 
     def show(self, run: Run, env: Mapping[str, str], *, ended: bool) -> None:
-        if not ended and time.monotonic() - self._last_shown < _STREAM_SECONDS:
+        if not ended and run.clock.seconds() - self._last_shown < _STREAM_SECONDS:
             return
-        self._last_shown = time.monotonic()
+        self._last_shown = run.clock.seconds()
         count = 0
         last: deque[str] = deque(maxlen=_STREAMED_LINES)
         for line in self.new_lines(ended=ended):

@@ -1,6 +1,5 @@
 """Telling the run's log what its jobs are doing."""
 
-import time
 from collections import Counter
 from collections.abc import Collection, Sequence
 
@@ -43,13 +42,16 @@ class Narrator:
             self._run.log.info(f"{title} has completed.")
 
     def tell_counts(self) -> None:
-        due = time.monotonic() > self._next_count_time or all(job.result for job in self._jobs)
+        due = self._run.clock.seconds() > self._next_count_time or all(job.result for job in self._jobs)
         if len(self._jobs) <= _FEW_JOBS or not due:
             return
         statuses = [job.status for job in self._jobs if job.status]
         counts = Counter(status.state for status in statuses)
         if counts != self._last_counts:
-            self._last_counts, self._next_count_time = counts, time.monotonic() + _SECONDS_BETWEEN_COUNTS
+            self._last_counts, self._next_count_time = (
+                counts,
+                self._run.clock.seconds() + _SECONDS_BETWEEN_COUNTS,
+            )
             reasons = sorted({s.reason for s in statuses if s.state is JobState.PENDING and s.reason})
             why = f" Pending: {'; '.join(reasons[:3])}" if reasons else ""
             tally = ", ".join(f"{counts[state]} {state}" for state in JobState if counts[state])

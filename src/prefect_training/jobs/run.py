@@ -2,13 +2,13 @@
 
 import logging
 import threading
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import uuid4
 
+from prefect_training.jobs.clock import Clock
 from prefect_training.jobs.failures import RunCancelled
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ class Run:
     # One go at a flow run. A failure is final within it, and tried again by the next.
     execution: str = field(default_factory=lambda: uuid4().hex)
     log: "logging.Logger | logging.LoggerAdapter[Any]" = field(default=logging.getLogger("prefect_training"))
+    clock: Clock = field(default_factory=Clock, kw_only=True)
 
     def raise_if_stopping(self) -> None:
         """Called often while waiting, as a waiting thread is told of a cancel in no other way."""
@@ -66,8 +67,8 @@ class Run:
         return outcome.result()
 
     def sleep(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
+        deadline = self.clock.seconds() + seconds
         self.raise_if_stopping()
-        while (left := deadline - time.monotonic()) > 0:
-            time.sleep(min(left, _SLICE_SECONDS))
+        while (left := deadline - self.clock.seconds()) > 0:
+            self.clock.nap(left)
             self.raise_if_stopping()

@@ -103,7 +103,7 @@ class Supervisor:
 
     def repeat(self, step: Callable[[], bool], timeout: float | None = None) -> bool:
         """Call `step` at the back end's pace until it is true, riding out outages. False on time-out."""
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        deadline = self.run.clock.seconds() + (float("inf") if timeout is None else timeout)
         backoff, complaint = 0.0, ""
         while True:
             started = time.thread_time()
@@ -116,7 +116,7 @@ class Supervisor:
                 if str(error) != complaint:
                     self.run.log.warning(f"{error} Still trying; the jobs are not affected.")
                     complaint = str(error)
-            if (left := deadline - time.monotonic()) <= 0:
+            if (left := deadline - self.run.clock.seconds()) <= 0:
                 return False
             # Watching thousands of jobs must not take the processor from them.
             busy = min(4 * (time.thread_time() - started), 0.25)
@@ -167,9 +167,9 @@ class Supervisor:
         # Ctrl-C also ends a `| tee`, and Prefect's console handler exits on a broken pipe.
         with suppress(SystemExit):
             self.run.log.warning(f"Cancelling {self._narrator.names(alive)}.")
-        deadline = time.monotonic() + _STOP_WAIT_SECONDS
+        deadline = self.run.clock.seconds() + _STOP_WAIT_SECONDS
         cancelled = False
-        while time.monotonic() < deadline:
+        while self.run.clock.seconds() < deadline:
             with suppress(TransientError):
                 if not cancelled:
                     self.cancel(alive)
@@ -177,7 +177,7 @@ class Supervisor:
                 statuses = self.backend.poll([job.attempt for job in alive])
                 if all(status is None or status.state.ended for status in statuses):
                     return
-            time.sleep(min(self.backend.poll_interval, 1))
+            self.run.clock.nap(self.backend.poll_interval)
         if not cancelled:
             raise TrainingError(
                 f"Could not cancel {self._narrator.names(alive)}. Use `prefect-training jobs cancel`."

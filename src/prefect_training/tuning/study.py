@@ -1,7 +1,6 @@
 """Drives a search whose trials are jobs: resumes it, keeps it within its budget and records each trial."""
 
 import math
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -113,7 +112,7 @@ class Study:
             )
         if self._tuning.max_time:
             spent = _busy_seconds([told.trial for told in self._told.values()])
-            self._deadline = time.monotonic() + self._tuning.max_time.total_seconds() - spent
+            self._deadline = self._run.clock.seconds() + self._tuning.max_time.total_seconds() - spent
 
     def _step(self, on_progress: Callable[[TuningResult], None]) -> bool:
         """Safe to repeat from the top after an outage at any point."""
@@ -139,7 +138,7 @@ class Study:
         )
         return (
             len(self._params) < self._tuning.trial_budget
-            and time.monotonic() < self._deadline
+            and self._run.clock.seconds() < self._deadline
             and not hopeless
         )
 
@@ -177,7 +176,7 @@ class Study:
         job = trial.job
         if trial.metrics.attempt != job.attempt:
             trial = self._running[trial.number] = self._follow(trial.number, job)
-        out_of_time = time.monotonic() > self._deadline
+        out_of_time = self._run.clock.seconds() > self._deadline
         if job.result or out_of_time or self._search.prunes:
             trial.metrics.read(job.result.state if job.result else JobState.RUNNING)
         history = trial.metrics.history[self._tuning.objective]
@@ -223,6 +222,7 @@ class Study:
         metrics = {name: value for name, value in running.metrics.values.items() if math.isfinite(value)}
         crashed = job.result and job.result.state is JobState.FAILED
         ran_for = job.result and job.result.seconds
+        age = self._run.clock.now() - job.attempt.created
         trial = Trial(
             number=running.number,
             state=state,
@@ -231,7 +231,7 @@ class Study:
             metrics=metrics,
             job_id=job.status.job_id if job.status else "",
             started=job.attempt.created,
-            seconds=time.time() - job.attempt.created.timestamp() if ran_for is None else ran_for,
+            seconds=age.total_seconds() if ran_for is None else ran_for,
             log=self._backend.log_location(job.attempt),
             model=self._backend.model_location(job.attempt),
             error=error,
