@@ -16,9 +16,9 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any, TypeVar
 
 from prefect_training.archive.members import CHUNK
+from prefect_training.archive.naming import Source, is_archive_name, short_hash, without_secrets
 from prefect_training.archive.progress import Progress, Report
 from prefect_training.archive.safety import Room
-from prefect_training.archive.sources import Source, is_archive_name, short_hash, without_secrets
 from prefect_training.errors import InvalidInput, TransientError
 
 PAUSES = (0.5, 2.0, 5.0)

@@ -6,9 +6,14 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, Union
+from typing import Any, Union
 
 from prefect_training.archive.members import CHUNK, BadArchive
+from prefect_training.archive.naming import ARCHIVE_NAME as ARCHIVE_NAME
+from prefect_training.archive.naming import Source as Source
+from prefect_training.archive.naming import is_archive_name as is_archive_name
+from prefect_training.archive.naming import short_hash as short_hash
+from prefect_training.archive.naming import without_secrets as without_secrets
 from prefect_training.archive.progress import Progress, Report
 from prefect_training.errors import InvalidInput
 
@@ -21,22 +26,10 @@ OFFICIAL = {
     "coco2017": [f"{COCO}/zips/train2017.zip", f"{COCO}/zips/val2017.zip", ANNOTATIONS],
     "coco2017-val": [f"{COCO}/zips/val2017.zip", ANNOTATIONS],
 }
-ARCHIVE_NAME = re.compile(r"[^.].*\.(zip(\.001)?|tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)", re.I)
 
 
 class WrongChecksum(BadArchive):
     """Either the archive or the checksum is at fault."""
-
-
-class Source(Protocol):
-    # Safe to show: it has no password or signature.
-    name: str
-
-    def version(self) -> list[Any]:
-        """Something that changes when the archive does."""
-
-    def fetch(self, folder: str, report: Report) -> str:
-        """The archive's path on this machine, downloaded into `folder` if need be."""
 
 
 class LocalFile:
@@ -52,11 +45,6 @@ class LocalFile:
         return self.name
 
 
-def is_archive_name(name: str) -> bool:
-    # By an old custom, PyTorch checkpoints have such names.
-    return bool(ARCHIVE_NAME.fullmatch(name)) and not name.endswith((".pth.tar", ".pt.tar"))
-
-
 def archives_in(folder: Location) -> list[str]:
     paths = (os.path.join(folder, name) for name in sorted(os.listdir(folder)) if is_archive_name(name))
     return [path for path in paths if not os.path.isdir(path)]
@@ -64,10 +52,6 @@ def archives_in(folder: Location) -> list[str]:
 
 def is_remote(location: str) -> bool:
     return location in OFFICIAL or ("://" in location and not location.startswith("file://"))
-
-
-def without_secrets(location: str) -> str:
-    return re.sub(r"(?<=://)[^/]*@|[?#].*", "", location) if location.lower().startswith("http") else location
 
 
 def as_list(sources: Location | Sequence[Location]) -> list[str]:
@@ -148,7 +132,3 @@ def verify(name: str, path: str, expected: str, report: Report) -> None:
             f"{name} has the SHA-256 {digest.hexdigest()}, not {expected}. "
             "Download it again, or correct the checksum."
         )
-
-
-def short_hash(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
