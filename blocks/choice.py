@@ -1,8 +1,11 @@
 """Turning a flow's `compute` parameter into a block."""
 
+from functools import cache
+from importlib.metadata import entry_points
 from typing import Annotated, Any, cast
 
 from prefect.blocks.core import Block
+from prefect.logging import get_logger
 from pydantic import BeforeValidator, GetJsonSchemaHandler
 
 from prefect_training.blocks.compute import Compute
@@ -15,7 +18,18 @@ from prefect_training.jobs.forms import Schema, form_field
 explain_picked_blocks()
 
 
-def _kinds() -> dict[str, type[Compute]]:
+@cache
+def _import_other_packages_blocks() -> None:
+    for entry in entry_points(group="prefect_training.computes"):
+        try:
+            entry.load()
+        except ImportError as error:
+            get_logger("prefect_training").warning(f"The compute {entry.name} cannot be used: {error}")
+
+
+def compute_kinds() -> dict[str, type[Compute]]:
+    """Every kind of block that is imported or installed, by its slug."""
+    _import_other_packages_blocks()
     kinds, unvisited = {}, [Compute]
     while unvisited:
         kind = unvisited.pop()
@@ -25,14 +39,14 @@ def _kinds() -> dict[str, type[Compute]]:
     return dict(sorted(kinds.items()))
 
 
-def _from_fields(given: Any) -> Any:
+def from_fields(given: Any) -> Any:
     """A block that was passed as an object comes back from the server as its fields."""
     if not isinstance(given, dict):
         return given
     if len(given) == 1 and isinstance(picked := next(iter(given.values())), Compute):
         # From a picker, whose reference Prefect has loaded by now.
         return picked
-    if given.keys() & _kinds():
+    if given.keys() & compute_kinds():
         raise ValueError("no block was picked; pick a saved one, or add one with the picker's Add button")
     if saved_id := given.get("_block_document_id"):
         # The saved block has the secrets; the fields have asterisks.
@@ -40,8 +54,10 @@ def _from_fields(given: Any) -> Any:
             return Block.load_from_ref(saved_id)
         except (ValueError, RuntimeError) as error:
             raise ValueError(why_not_loaded(error) or str(error)) from None
-    if (kind := _kinds().get(given.get("block_type_slug", ""))) is None:
-        raise ValueError(f"name a saved block as slug/name, or add a block_type_slug: {', '.join(_kinds())}")
+    if (kind := compute_kinds().get(given.get("block_type_slug", ""))) is None:
+        raise ValueError(
+            f"name a saved block as slug/name, or add a block_type_slug: {', '.join(compute_kinds())}"
+        )
     return validated(kind, given, "compute")
 
 
@@ -65,12 +81,12 @@ class _Tabs:
             "title": "From code",
             "type": "object",
             "description": "A block's fields or a reference to it, from a program. See the JSON view.",
-            "propertyNames": {"not": {"enum": list(_kinds())}},
+            "propertyNames": {"not": {"enum": list(compute_kinds())}},
         }
         return {
             "anyOf": [
                 {"title": "Worker", "type": "null", "description": "The machine that runs the flow."},
-                *(_picker(slug, kind) for slug, kind in _kinds().items()),
+                *(_picker(slug, kind) for slug, kind in compute_kinds().items()),
                 {"title": "By name", "type": "string", "description": "Such as slurm-cluster/NAME."},
                 from_code,
             ]
@@ -79,7 +95,7 @@ class _Tabs:
 
 ComputeChoice = Annotated[
     Compute | str | None,
-    BeforeValidator(_from_fields),
+    BeforeValidator(from_fields),
     _Tabs(),
     form_field(title="Compute", description="Where the jobs run."),
 ]
@@ -98,10 +114,10 @@ def load_compute(choice: Compute | str | None, client: Any = None) -> Compute:
     slug, _, name = (choice or "").strip().lower().partition("/")
     if slug in ("", "local", "local-machine") and not name:
         return LocalMachine()
-    if slug not in _kinds() or not name:
-        forms = ", ".join(f"{slug}/NAME" for slug in _kinds())
+    if slug not in compute_kinds() or not name:
+        forms = ", ".join(f"{slug}/NAME" for slug in compute_kinds())
         raise InvalidInput(f"compute: {choice!r} does not name a block. Write one of {forms}.")
-    kind = _kinds()[slug]
+    kind = compute_kinds()[slug]
     try:
         return cast(Compute, kind.load(name, client=client))
     except RuntimeError as error:

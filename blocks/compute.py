@@ -31,7 +31,7 @@ Shell = TypeVar("Shell", bound="ShellBackend")
 
 
 class Compute(Block, ABC):
-    """A place where work runs. Its methods serve the tasks; programs call the tasks."""
+    """A place where work runs. A new kind needs only `backend`. Its methods serve the tasks."""
 
     model_config = ConfigDict(hide_input_in_errors=True)
 
@@ -83,23 +83,43 @@ class Compute(Block, ABC):
     def backend(self) -> Backend:
         """A new back end, for the length of one task."""
 
-    @abstractmethod
     def plan_tuning(self, tuning: Tuning, run: Run) -> str:
         """Check a search and show what would be sent. Starts nothing."""
+        return self._study(tuning, run, claim=False).plan()
 
-    @abstractmethod
     def run_tuning(
         self, tuning: Tuning | Mapping[str, Any], run: Run, on_progress: Callable[[TuningResult], None]
     ) -> TuningResult:
         """Run or resume a search. The result has a best trial; otherwise `TuningFailed` is raised."""
+        return self._study(tuning, run).drive(on_progress)
 
-    @abstractmethod
     def find_tuning(self, name: str) -> TuningResult:
         """A search that already exists here, by its `id`."""
+        from prefect_training.tuning.ledger import Ledger
+
+        return Ledger(self.backend().files, name).result()
+
+    def _backend_for_trials(self) -> Backend:
+        return self.backend()
+
+    def _study(self, tuning: Tuning | Mapping[str, Any], run: Run, claim: bool = True) -> Study:
+        from prefect_training.jobs.checkouts import as_first_begun
+        from prefect_training.tuning.description import Tuning
+        from prefect_training.tuning.study import Study
+
+        if not isinstance(tuning, Tuning):
+            raise InvalidInput("A raw tuning request is for SageMaker. Use its block, or give a Tuning.")
+        if tuning.warm_start:
+            raise InvalidInput(
+                "warm_start is for SageMaker's tuning jobs. Remove it; "
+                "here the same key with a larger max_trials continues a search."
+            )
+        backend = self._backend_for_trials()
+        return Study(as_first_begun(tuning, run, backend, claim=claim), backend, run)
 
 
 class ShellCompute(Compute, ABC):
-    """A place that runs shell scripts, where a search is an Optuna study of jobs."""
+    """A place that runs shell scripts."""
 
     # The logo of Prefect's own process worker.
     _logo_url = HttpUrl(
@@ -120,36 +140,8 @@ class ShellCompute(Compute, ABC):
     @abstractmethod
     def backend(self) -> ShellBackend: ...
 
-    def plan_tuning(self, tuning: Tuning, run: Run) -> str:
-        return self._study(tuning, run, claim=False).plan()
-
-    def run_tuning(
-        self, tuning: Tuning | Mapping[str, Any], run: Run, on_progress: Callable[[TuningResult], None]
-    ) -> TuningResult:
-        return self._study(tuning, run).drive(on_progress)
-
-    def find_tuning(self, name: str) -> TuningResult:
-        from prefect_training.tuning.ledger import Ledger
-
-        return Ledger(self.backend().files, name).result()
-
     def _with_awaited_data(self, backend: Shell) -> Shell:
         if self._awaited:
             stamp = backend.files.stamp
             backend.files.stamp = lambda at: "" if at in self._awaited else stamp(at)  # type: ignore[assignment]
         return backend
-
-    def _study(self, tuning: Tuning | Mapping[str, Any], run: Run, claim: bool = True) -> Study:
-        from prefect_training.jobs.checkouts import as_first_begun
-        from prefect_training.tuning.description import Tuning
-        from prefect_training.tuning.study import Study
-
-        if not isinstance(tuning, Tuning):
-            raise InvalidInput("A raw tuning request is for SageMaker. Use its block, or give a Tuning.")
-        if tuning.warm_start:
-            raise InvalidInput(
-                "warm_start is for SageMaker's tuning jobs. Remove it; "
-                "here the same key with a larger max_trials continues a search."
-            )
-        backend = self.backend()
-        return Study(as_first_begun(tuning, run, backend, claim=claim), backend, run)

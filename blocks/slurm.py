@@ -11,12 +11,7 @@ from prefect_training.blocks.compute import ShellCompute
 from prefect_training.slurm.settings import SlurmSettings
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
-
-    from prefect_training.jobs.run import Run
     from prefect_training.slurm.backend import SlurmBackend
-    from prefect_training.tuning.description import Tuning
-    from prefect_training.tuning.result import TuningResult
 
 
 class SlurmCluster(ShellCompute, SlurmSettings):
@@ -56,13 +51,5 @@ class SlurmCluster(ShellCompute, SlurmSettings):
 
         return self._with_awaited_data(SlurmBackend(self, self.python, self.setup))
 
-    def plan_tuning(self, tuning: Tuning, run: Run) -> str:
-        return ShellCompute.plan_tuning(self._for_trials(), tuning, run)
-
-    def run_tuning(
-        self, tuning: Tuning | Mapping[str, Any], run: Run, on_progress: Callable[[TuningResult], None]
-    ) -> TuningResult:
-        return ShellCompute.run_tuning(self._for_trials(), tuning, run, on_progress)
-
-    def _for_trials(self) -> Self:
-        return self.model_copy(update={"slots": self.trial_slots})
+    def _backend_for_trials(self) -> SlurmBackend:
+        return self.model_copy(update={"slots": self.trial_slots}).backend()

@@ -4,17 +4,13 @@ import json
 import re
 from typing import Any
 
-from prefect_training.blocks import Compute, LocalMachine, SageMaker, SlurmCluster
-from prefect_training.deployments.server import explained_server_errors
+from prefect_training.blocks import Compute, SlurmCluster
+from prefect_training.blocks.choice import compute_kinds
 from prefect_training.errors import InvalidInput
 from prefect_training.jobs.config import read_yaml, validated
 from prefect_training.jobs.description import field_name
-from prefect_training.tasks.command_line import run_command
+from prefect_training.tasks.command_line import explained_server_errors, run_command
 from prefect_training.tasks.temporary_server import temporary_server
-
-_KINDS: dict[str, type[Compute]] = {
-    kind.get_block_type_slug(): kind for kind in (LocalMachine, SlurmCluster, SageMaker)
-}
 
 
 def command(name: str, /, *fields: str, file: str | None = None, overwrite: bool = False) -> None:
@@ -27,10 +23,10 @@ def command(name: str, /, *fields: str, file: str | None = None, overwrite: bool
         overwrite: Replace a block that has this name.
     """
     slug, _, short_name = name.strip().lower().partition("/")
-    if slug not in _KINDS or not re.fullmatch(r"[a-z0-9-]+", short_name):
-        forms = ", ".join(f"{slug}/NAME" for slug in _KINDS)
+    if slug not in compute_kinds() or not re.fullmatch(r"[a-z0-9-]+", short_name):
+        forms = ", ".join(f"{slug}/NAME" for slug in compute_kinds())
         raise InvalidInput(f"{name!r} cannot name a block. Write one of {forms}, in letters, digits and -.")
-    kind, typed = _KINDS[slug], dict(map(_parse_field, fields))
+    kind, typed = compute_kinds()[slug], dict(map(_parse_field, fields))
     block: Compute
     if file and kind is SlurmCluster:
         block = SlurmCluster.from_yaml(file, **typed)

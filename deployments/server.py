@@ -16,9 +16,10 @@ from prefect.events.schemas.automations import AutomationCore
 from prefect.settings import get_current_settings, temporary_settings
 
 from prefect_training import blocks
-from prefect_training.blocks.choice import load_compute
+from prefect_training.blocks.choice import compute_kinds, load_compute
 from prefect_training.deployments import automations
 from prefect_training.errors import InvalidInput, TrainingError
+from prefect_training.tasks.command_line import explained_server_errors
 
 _START_SECONDS = 300
 
@@ -32,30 +33,15 @@ def connected(otherwise: str) -> Iterator[SyncPrefectClient]:
         yield client
 
 
-@contextmanager
-def explained_server_errors(otherwise: str) -> Iterator[None]:
-    url = get_current_settings().api.url
-    try:
-        yield
-    except httpx.TransportError as error:
-        raise TrainingError(f"Cannot reach Prefect at {url} ({error}). Start it, or {otherwise}.") from None
-    except httpx.HTTPStatusError as error:
-        raise TrainingError(
-            f"Prefect at {url} answered {error.response.status_code}: {error.response.text[:300]}\n"
-            "Check PREFECT_API_URL, which ends in /api, and your credentials."
-        ) from None
-
-
 def prepare(
     client: SyncPrefectClient, chosen: Sequence[tuple[AutomationCore, bool]], compute: str | None
 ) -> None:
     """Register the block types and install the automations, once `compute` is known to exist."""
     client.hello()
     load_compute(compute)
-    kinds: list[type[blocks.Compute]] = [blocks.LocalMachine, blocks.SlurmCluster, blocks.SageMaker]
-    for kind in kinds:
+    for kind in compute_kinds().values():
         kind.register_type_and_schema()
-    _refresh_forms(client, {kind.get_block_type_slug(): kind for kind in kinds})
+    _refresh_forms(client, compute_kinds())
     for automation, replace in chosen:
         print(f"{automations.install(client, automation, replace):<11}automation {automation.name}")
 

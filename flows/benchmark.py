@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
+from cyclopts import Parameter
 from prefect import flow
 from prefect.settings import get_current_settings
 
@@ -14,17 +15,18 @@ from prefect_training.benchmarks.reading import listed
 from prefect_training.benchmarks.verdict import THRESHOLD, Verdict, check_threshold
 from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
+from prefect_training.cli.flow_command import Arguments, flow_command
 from prefect_training.errors import InvalidInput
-from prefect_training.flows.common import DryRun, Key, Output, begin, summarise
+from prefect_training.flows.common import DryRun, Key, Output, begin, show_plan, summarise
+from prefect_training.flows.flags import Nodes, Ranks
 from prefect_training.flows.naming import named_after
 from prefect_training.jobs.config import read_yaml, validated
 from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.identity import digest
 from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.tasks import compare_benchmarks, load_benchmarks, measure_cluster, plot_benchmarks
-from prefect_training.tasks.command_line import flow_session, run_command
+from prefect_training.tasks.command_line import run_command
 from prefect_training.tasks.runs import current_run
-from prefect_training.tasks.temporary_server import read_compute
 
 What = Annotated[
     Measurement | None, form_field(title="Measurement", description="Two local processes if unset.")
@@ -85,11 +87,13 @@ def benchmark(
     kept = Path(history).expanduser() if history else default_history(measurement, block)
     check_comparison(results, baseline, save_as, History(kept), threshold)
     if dry_run:
-        current_run().log.info(plan(measurement, results, block, key))
+        show_plan(plan(measurement, results, block, key))
         return None
+    if absent := [path for path in results if not Path(path).expanduser().exists()]:
+        raise InvalidInput(f"There are no results at {absent[0]}. Correct the path.")
+    folder = begin("benchmark", key, output, block)
     load = partial(load_benchmarks, batch_size=batch_size, node_names=node_names or ())
     reference = load(find_baseline(baseline, History(kept))) if baseline else None
-    folder = begin("benchmark", key, output, block)
     table = measure_cluster(measurement, folder, compute=block, key=key) if measurement else load(results)
     verdict = compare_benchmarks(
         table,
@@ -169,80 +173,29 @@ def from_flags(config: str | None, command: str | None, **resources: object) -> 
     return validated(Measurement, fields, "The measurement") if fields else None
 
 
-def command(
-    *results: str,
-    config: str | None = None,
-    compute: str | None = None,
-    nodes: int | None = None,
-    gpus: int | None = None,
-    processes_per_node: int | None = None,
-    command: str | None = None,
-    baseline: str | None = None,
-    save_as: str | None = None,
-    history: str | None = None,
-    threshold: float = THRESHOLD,
-    fail_on_regression: bool = False,
-    format: Literal["png", "svg"] = "png",
-    batch_size: int = 8,
-    node_names: str = "",
-    key: str | None = None,
-    output: str | None = None,
-    dry_run: bool = False,
-) -> None:
-    """Measure the cluster or read existing results, name slow nodes and regressions, and plot them.
+def flags(
+    _: Arguments,
+    *results: Annotated[str, Parameter(help="Existing result files or folders, in place of measuring.")],
+    config: Annotated[str | None, Parameter(help="A YAML file that says what to measure.")] = None,
+    nodes: Nodes = None,
+    gpus: Annotated[int | None, Parameter(help="GPUs on each node; each gets a rank.")] = None,
+    processes_per_node: Ranks = None,
+    command: Annotated[str | None, Parameter(help="Your own benchmark, whose output is read.")] = None,
+    format: Annotated[Literal["png", "svg"], Parameter(help="Of the plots.")] = "png",
+    node_names: Annotated[
+        str, Parameter(help="The names of nodes 0, 1 and so on, with commas, where results only number them.")
+    ] = "",
+) -> Arguments:
+    layout = {"nodes": nodes, "gpus": gpus, "processes_per_node": processes_per_node}
+    return {
+        "measurement": from_flags(config, command, **layout),
+        "results": list(results) or None,
+        "image_format": format,
+        "node_names": node_names.replace(",", " ").split() or None,
+    }
 
-    Args:
-        results: Existing result files or folders, in place of measuring.
-        config: A YAML file that says what to measure.
-        compute: A saved block, as slurm-cluster/NAME. This machine if unset.
-        nodes: How many nodes to measure.
-        gpus: GPUs on each node; each gets a rank.
-        processes_per_node: Ranks on each node.
-        command: Your own benchmark, whose output is read.
-        baseline: A saved name, or a path of results. The previous run if unset.
-        save_as: Make this run the baseline of this name.
-        history: The folder that keeps each run's table. One in Prefect's home if unset.
-        threshold: How much worse counts, as a share.
-        fail_on_regression: Fail, after writing the report, if a value regressed.
-        format: Of the plots.
-        batch_size: Of existing results in the copy format.
-        node_names: The names of nodes 0, 1 and so on, with commas, where results only number them.
-        key: Resumes the run that has this key, or starts it.
-        output: The folder for the report. A new one under outputs/ if unset.
-        dry_run: Show the job and start nothing.
-    """
-    measurement = from_flags(config, command, nodes=nodes, gpus=gpus, processes_per_node=processes_per_node)
-    # A mistake is refused before Prefect's server has to start.
-    measurement = choose_measurement(measurement, list(results))
-    check_threshold(threshold)
-    if dry_run:
-        print(plan(measurement, list(results), read_compute(compute), key))
-        return
 
-    def check() -> None:
-        block = read_compute(compute)
-        kept = Path(history).expanduser() if history else default_history(measurement, block)
-        check_comparison(list(results), baseline, save_as, History(kept), threshold)
-        for path in results:
-            if not Path(path).expanduser().exists():
-                raise InvalidInput(f"There are no results at {path}. Correct the path.")
-
-    with flow_session(key, check) as key:
-        benchmark(
-            measurement,
-            list(results) or None,
-            compute=compute,
-            output=output,
-            baseline=baseline,
-            save_as=save_as,
-            history=history,
-            threshold=threshold,
-            fail_on_regression=fail_on_regression,
-            image_format=format,
-            batch_size=batch_size,
-            node_names=node_names.replace(",", " ").split() or None,
-            key=key,
-        )
+command = flow_command(benchmark, flags, without=["image_format"])
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
+from cyclopts import Parameter
 from prefect import flow
 
 from prefect_training.archive import Limits
@@ -11,18 +12,18 @@ from prefect_training.archive.sources import is_remote, without_secrets
 from prefect_training.archive.unpack import DEFAULT_LIMITS
 from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
+from prefect_training.cli.flow_command import Arguments, flow_command
 from prefect_training.coco.dataset import CocoDataset
 from prefect_training.errors import InvalidInput
-from prefect_training.flows.common import DryRun, Key, Output, aligned, begin, summarise
+from prefect_training.flows.common import DryRun, Key, Output, aligned, begin, show_plan, summarise
+from prefect_training.flows.flags import Cpus, Memory, TimeLimit
 from prefect_training.flows.inputs import SYNTHETIC, drawn_shapes
 from prefect_training.flows.naming import named_after
 from prefect_training.jobs.config import validated
 from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.resources import Resources
 from prefect_training.tasks.coco import plan_request, prepare_coco
-from prefect_training.tasks.command_line import flow_session, run_command
-from prefect_training.tasks.runs import current_run
-from prefect_training.tasks.temporary_server import read_compute
+from prefect_training.tasks.command_line import run_command
 
 Data = Annotated[
     str | list[str] | None,
@@ -61,11 +62,15 @@ def coco(
     key: Key = None,
     dry_run: DryRun = False,
 ) -> CocoDataset | None:
-    """Unpack a COCO data set on the compute, check it, and show its classes and a few images."""
+    """Unpack a COCO data set on the compute, check it, and show its classes and a few images.
+
+    If it is given cores, memory or a time limit, that runs as a job.
+    """
     block = load_compute(compute)
     if dry_run:
-        current_run().log.info(plan(data, destination, block))
+        show_plan(plan(data, destination, block))
         return None
+    check_sources(data, block)
     folder = begin("coco", key, output, block)
     dataset = prepare_coco(
         data or drawn_shapes(),
@@ -98,69 +103,36 @@ def plan(data: str | list[str] | None, destination: str | None, compute: Compute
     return f"Dry run: nothing was started.\n{aligned(choices)}"
 
 
-def check_sources(sources: list[str], compute: Compute) -> None:
+def check_sources(sources: str | list[str] | None, compute: Compute) -> None:
     backend = compute.backend()
     for source in plan_request(backend, sources, None).sources if sources else ():
         if not (is_remote(source) or Path(source).exists() or backend.files.stamp(source)):
             raise InvalidInput(f"data: this compute finds nothing at {source}. Correct the location.")
 
 
-def command(
-    *archives: str,
-    data: str | None = None,
-    destination: str | None = None,
-    compute: str | None = None,
-    deep: bool = False,
-    sha256: list[str] | None = None,
-    cpus: int | None = None,
-    memory: str | None = None,
-    time_limit: str | None = None,
-    max_members: int = DEFAULT_LIMITS.max_members,
-    max_bytes: int = DEFAULT_LIMITS.max_bytes,
-    max_ratio: float = DEFAULT_LIMITS.max_ratio,
-    key: str | None = None,
-    output: str | None = None,
-    dry_run: bool = False,
-) -> None:
-    """Unpack a COCO data set on the compute, check it, and show its classes and a few images.
-
-    Args:
-        archives: As --data, for several archives that make one data set.
-        data: An archive, a folder, a URI, coco2017 or coco2017-val. Drawn shapes if unset.
-        destination: A folder on the compute. One in its work folder if unset.
-        compute: A saved block, as slurm-cluster/NAME or sagemaker/NAME. This machine if unset.
-        deep: Also decode every image.
-        sha256: The archive's checksum, or NAME=HEX for each of several.
-        cpus: Run as a job with this many cores.
-        memory: Run as a job with this much memory, such as 4G.
-        time_limit: Run as a job with this time limit, such as 1h.
-        max_members: The most members to unpack.
-        max_bytes: The most bytes to unpack.
-        max_ratio: The most that an archive may expand.
-        key: Resumes the run that has this key, or starts it.
-        output: The folder for the report. A new one under outputs/ if unset.
-        dry_run: Show the choices and start nothing.
-    """
-    sources = [*archives, *([data] if data else [])]
+def flags(
+    _: Arguments,
+    *archives: Annotated[str, Parameter(help="As --data, for several archives that make one data set.")],
+    data: Annotated[
+        str | None,
+        Parameter(help="An archive, a folder, a URI, coco2017 or coco2017-val. Drawn shapes if unset."),
+    ] = None,
+    sha256: Annotated[
+        list[str] | None, Parameter(help="The archive's checksum, or NAME=HEX for each of several.")
+    ] = None,
+    cpus: Cpus = None,
+    memory: Memory = None,
+    time_limit: TimeLimit = None,
+) -> Arguments:
     asked = {"cpus": cpus, "memory": memory, "time_limit": time_limit}
-    resources = validated(Resources, asked, "The resources") if set(asked.values()) != {None} else None
-    if dry_run:
-        print(plan(sources, destination, read_compute(compute)))
-        return
-    with flow_session(key, lambda: check_sources(sources, read_compute(compute)), ["coco.display"]) as key:
-        coco(
-            sources or None,
-            destination,
-            compute=compute,
-            output=output,
-            deep=deep,
-            sha256=checksums(sha256),
-            resources=resources,
-            max_members=max_members,
-            max_bytes=max_bytes,
-            max_ratio=max_ratio,
-            key=key,
-        )
+    return {
+        "data": [*archives, *([data] if data else [])] or None,
+        "sha256": checksums(sha256),
+        "resources": validated(Resources, asked, "The resources") if set(asked.values()) != {None} else None,
+    }
+
+
+command = flow_command(coco, flags, preload=["coco.display"])
 
 
 def main(argv: list[str] | None = None) -> None:

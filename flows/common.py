@@ -11,6 +11,7 @@ from prefect.runtime import deployment
 
 from prefect_training.blocks.compute import Compute
 from prefect_training.blocks.local import workspace
+from prefect_training.cli.flow_command import end_rehearsal
 from prefect_training.jobs.disk import make_ignored_folder
 from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.identity import digest, slug
@@ -30,7 +31,13 @@ Output = Annotated[
 DryRun = Annotated[bool, form_field(title="Dry run", description="Show the choices and start nothing.")]
 
 
+def show_plan(plan: str) -> None:
+    """A command's dry run is no flow run, and so has no log."""
+    (current_run().log.info if FlowRunContext.get() else print)(plan)
+
+
 def say_how_to_resume(key: str | None) -> None:
+    end_rehearsal()
     run = current_run(key)
     if not deployment.id:
         run.log.info(f"To resume this run, give the same command with --key {shlex.quote(run.scope)}")
@@ -39,8 +46,7 @@ def say_how_to_resume(key: str | None) -> None:
 def begin(flow_name: str, key: str | None, output: str | Path | None, compute: Compute) -> Path:
     """Say how to resume this run, and make its output folder, before anything is spent."""
     say_how_to_resume(key)
-    run = current_run(key)
-    run.meet(compute.backend())
+    run = current_run(key, compute)
     if not output:
         make_output_folder("outputs")
         # Two keys must not share a folder just because they look alike as file names.

@@ -8,17 +8,27 @@ from prefect import flow
 
 from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
+from prefect_training.cli.flow_command import flow_command
 from prefect_training.errors import InvalidInput
-from prefect_training.flows.common import DryRun, Key, Output, aligned, begin, model_facts, summarise
+from prefect_training.flows.common import (
+    DryRun,
+    Key,
+    Output,
+    aligned,
+    begin,
+    model_facts,
+    show_plan,
+    summarise,
+)
 from prefect_training.flows.configs import read_config
-from prefect_training.flows.inputs import EXAMPLE, CheckCoco, Data, DataFlags, Inputs, parse_data
+from prefect_training.flows.flags import data_flags
+from prefect_training.flows.inputs import EXAMPLE, CheckCoco, Data, Inputs
 from prefect_training.flows.naming import named_after
 from prefect_training.jobs.config import located_in, validated
 from prefect_training.jobs.forms import form_field
 from prefect_training.tasks import download_best_model, report_tuning, tune
-from prefect_training.tasks.command_line import flow_session, run_command
+from prefect_training.tasks.command_line import run_command
 from prefect_training.tasks.runs import current_run
-from prefect_training.tasks.temporary_server import read_compute
 from prefect_training.training.model import Model, NoModel
 from prefect_training.tuning.description import Tuning
 from prefect_training.tuning.result import TuningFailed, TuningResult
@@ -55,7 +65,7 @@ def hpo(
     inputs = Inputs(tuning.training, data, block, check_coco)
     inputs.go_on_with_shapes(tuning, key)
     if dry_run:
-        current_run().log.info(plan(tuning, inputs, key))
+        show_plan(plan(tuning, inputs, key))
         return None
     inputs.check(tuning)
     folder = begin("hpo", key, output, block)
@@ -123,41 +133,8 @@ def plan(tuning: Tuning, inputs: Inputs, key: str | None) -> str:
     return f"Dry run: nothing was started.\n{aligned(choices)}\n\n{request}"
 
 
-def command(
-    *,
-    config: str | None = None,
-    data: DataFlags = None,
-    compute: str | None = None,
-    max_trials: int | None = None,
-    key: str | None = None,
-    output: str | None = None,
-    dry_run: bool = False,
-    check_coco: bool | None = None,
-) -> None:
-    """Tune a training script, fetch the best model and plot the results.
-
-    Args:
-        config: A YAML file with your script and search space. The example if unset.
-        data: A folder, file, archive or URI. Repeat it as NAME=LOCATION for several channels.
-        compute: A saved block, as slurm-cluster/NAME or sagemaker/NAME. This machine if unset.
-        max_trials: Overrides the config's budget.
-        key: Resumes the search that has this key, or starts it.
-        output: The folder for results. A new one under outputs/ if unset.
-        dry_run: Show the choices and start nothing.
-        check_coco: Check the data as COCO. If unset, it is checked when it looks like COCO.
-    """
-    # A mistake in the config is refused before Prefect's server has to start.
-    tuning = choose_tuning(None, config, max_trials, output)
-    channels = parse_data(data, tuning.training)
-
-    def inputs() -> Inputs:
-        return Inputs(tuning.training, channels, read_compute(compute), check_coco)
-
-    if dry_run:
-        print(plan(tuning, inputs(), key))
-        return
-    with flow_session(key, lambda: inputs().check(tuning), SLOW_IMPORTS) as key:
-        hpo(None, channels, compute, output, config, max_trials, key, check_coco=check_coco)
+DATA_FLAGS = data_flags(lambda given: choose_tuning(None, given["config"], given["max_trials"]).training)
+command = flow_command(hpo, DATA_FLAGS, preload=SLOW_IMPORTS)
 
 
 def main(argv: list[str] | None = None) -> None:

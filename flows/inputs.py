@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, TypeVar
 
-from cyclopts import Parameter
 from prefect.settings import get_current_settings
 from pydantic import Field
 
@@ -38,7 +37,6 @@ CheckCoco = Annotated[
     Annotated[bool, Field(title="On or off")] | None,
     form_field(title="Check as COCO", description="If unset, data is checked when it looks like COCO."),
 ]
-DataFlags = Annotated[list[str] | None, Parameter(negative=())]
 Work = TypeVar("Work", Training, Tuning)
 
 

@@ -9,6 +9,7 @@ from prefect import flow
 
 from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
+from prefect_training.cli.flow_command import Arguments, flow_command
 from prefect_training.errors import InvalidInput
 from prefect_training.flows.common import (
     DryRun,
@@ -16,9 +17,11 @@ from prefect_training.flows.common import (
     aligned,
     make_output_folder,
     say_how_to_resume,
+    show_plan,
     summarise,
 )
 from prefect_training.flows.configs import read_config
+from prefect_training.flows.flags import Cpus, Gpus, Memory, Nodes, TimeLimit
 from prefect_training.flows.naming import named_after
 from prefect_training.jobs.config import located_in, validated
 from prefect_training.jobs.forms import form_field
@@ -27,9 +30,8 @@ from prefect_training.jobs.resources import Resources
 from prefect_training.jobs.states import JobResult
 from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.tasks import run_job
-from prefect_training.tasks.command_line import flow_session, run_command
+from prefect_training.tasks.command_line import run_command
 from prefect_training.tasks.runs import current_run
-from prefect_training.tasks.temporary_server import read_compute
 
 Described = Annotated[
     Job | None, form_field(title="Job", description="Describe it here, or name a config file below.")
@@ -65,7 +67,7 @@ def job(
 
 def run(job: Job, compute: Compute, output: str | None, key: str | None, dry_run: bool) -> JobResult | None:
     if dry_run:
-        current_run().log.info(plan(job, compute, key))
+        show_plan(plan(job, compute, key))
         return None
     compute.backend().check(job)
     say_how_to_resume(key)
@@ -112,59 +114,41 @@ def plan(job: Job, compute: Compute, key: str | None) -> str:
     return f"Dry run: nothing was started.\n{aligned(choices)}\n\n{request}"
 
 
-def command(
-    *words: Annotated[str, Parameter(name="COMMAND")],
-    script: str | None = None,
-    config: str | None = None,
-    name: str | None = None,
-    source: str | None = None,
-    env: Annotated[list[str] | None, Parameter(negative=())] = None,
-    compute: str | None = None,
-    nodes: int | None = None,
-    cpus: int | None = None,
-    gpus: float | None = None,
-    memory: str | None = None,
-    time_limit: str | None = None,
-    partition: str | None = None,
-    key: str | None = None,
-    output: str | None = None,
-    dry_run: bool = False,
-) -> None:
-    """Run a command or a batch script once.
-
-    Args:
-        words: The program and its arguments, after --.
-        script: A batch script, in place of a command.
-        config: A YAML file that describes the job. The other options override it.
-        name: Shown in logs and in the scheduler.
-        source: A folder of code. The job runs in a snapshot of it.
-        env: A variable for the job, as NAME=VALUE. May be repeated.
-        compute: A saved block, as slurm-cluster/NAME. This machine if unset.
-        nodes: How many machines.
-        cpus: Cores on each node.
-        gpus: GPUs on each node, or a share of one such as 0.25.
-        memory: On each node, such as 32G.
-        time_limit: Such as 2h or 11:00:00.
-        partition: Slurm partition, or a comma list.
-        key: Finds the job that has this key, or starts it.
-        output: A folder into which the job's output is fetched.
-        dry_run: Print the script and start nothing.
-    """
+def flags(
+    arguments: Arguments,
+    *words: Annotated[str, Parameter(name="COMMAND", help="The program and its arguments, after --.")],
+    script: Annotated[str | None, Parameter(help="A batch script, in place of a command.")] = None,
+    name: Annotated[str | None, Parameter(help="Shown in logs and in the scheduler.")] = None,
+    source: Annotated[
+        str | None, Parameter(help="A folder of code. The job runs in a snapshot of it.")
+    ] = None,
+    env: Annotated[
+        list[str] | None,
+        Parameter(negative=(), help="A variable for the job, as NAME=VALUE. May be repeated."),
+    ] = None,
+    nodes: Nodes = None,
+    cpus: Cpus = None,
+    gpus: Gpus = None,
+    memory: Memory = None,
+    time_limit: TimeLimit = None,
+    partition: Annotated[str | None, Parameter(help="Slurm partition, or a comma list.")] = None,
+) -> Arguments:
     if any("=" not in setting for setting in env or ()):
         raise InvalidInput("--env needs a value. Write it as NAME=VALUE.")
     variables = dict(setting.split("=", 1) for setting in env or ())
     fields = {"command": words, "script": script, "name": name, "source": source, "env": variables}
     resources = {"nodes": nodes, "cpus": cpus, "gpus": gpus, "memory": memory}
-    # A mistake is refused before Prefect's server has to start.
-    chosen = choose_job(config, fields, resources | {"time_limit": time_limit, "partition": partition})
-    if dry_run:
-        print(plan(chosen, read_compute(compute), key))
-        return
-    with flow_session(key, lambda: read_compute(compute).backend().check(chosen)) as key:
-        # A flow's parameters are kept on the server, and the job's variables may be secrets.
-        run_name = named_after("run", otherwise=chosen.name)
-        as_flow = flow(name="job", flow_run_name=run_name, description=job.description)
-        as_flow(lambda: run(chosen, load_compute(compute), output, key, dry_run=False))()
+    resources |= {"time_limit": time_limit, "partition": partition}
+    return {"job": choose_job(arguments["config"], fields, resources), "config": None}
+
+
+def start_without_parameters(**arguments: Any) -> None:
+    """A flow's parameters are kept on the server, and the job's variables may be secrets."""
+    run_name = named_after("run", otherwise=arguments["job"].name)
+    flow(name="job", flow_run_name=run_name, description=job.description)(lambda: job.fn(**arguments))()
+
+
+command = flow_command(job, flags, start=start_without_parameters)
 
 
 def main(argv: list[str] | None = None) -> None:

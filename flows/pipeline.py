@@ -4,7 +4,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
-from cyclopts import Parameter
 from prefect import flow
 
 from prefect_training import tasks
@@ -12,18 +11,19 @@ from prefect_training.benchmarks.measurement import Measurement
 from prefect_training.benchmarks.verdict import Verdict
 from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
+from prefect_training.cli.flow_command import flow_command
 from prefect_training.flows import hpo, train
-from prefect_training.flows.common import DryRun, Key, Output, begin, summarise
-from prefect_training.flows.inputs import CheckCoco, Data, DataFlags, Inputs, parse_data
+from prefect_training.flows.common import DryRun, Key, Output, begin, show_plan, summarise
+from prefect_training.flows.flags import training_flags
+from prefect_training.flows.inputs import CheckCoco, Data, Inputs
 from prefect_training.flows.naming import named_after
 from prefect_training.jobs.config import validated
 from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.identity import digest, identify
 from prefect_training.jobs.resources import Resources
-from prefect_training.tasks.command_line import flow_session, run_command
+from prefect_training.tasks.command_line import run_command
 from prefect_training.tasks.pipeline_report import PipelineResult, report_pipeline
 from prefect_training.tasks.runs import current_run
-from prefect_training.tasks.temporary_server import read_compute
 from prefect_training.tasks.world import plan_world
 from prefect_training.training.description import Training
 from prefect_training.training.model import NoModel
@@ -87,7 +87,7 @@ def pipeline(
     inputs = Inputs(final, data, block, check_coco, prepare_data)
     inputs.go_on_with_shapes(tuning if search else with_findings(final, tuning, PipelineResult(Path())), key)
     if dry_run:
-        current_run().log.info(plan(tuning, final, measurement, inputs, key, search, train_best))
+        show_plan(plan(tuning, final, measurement, inputs, key, search, train_best))
         return None
     check_stages(inputs, tuning if search else None, final if train_best else None)
     result = PipelineResult(begin("pipeline", key, output, block))
@@ -208,88 +208,7 @@ def plan(
     return "\n\n".join(["Dry run: nothing was started.", *(f"{name}:\n{it}" for name, it in stages.items())])
 
 
-def command(
-    *,
-    config: str | None = None,
-    data: DataFlags = None,
-    compute: str | None = None,
-    max_trials: int | None = None,
-    nodes: int | None = None,
-    gpus: float | None = None,
-    processes_per_node: int | None = None,
-    settings: Annotated[list[str] | None, Parameter(name="--set", negative=())] = None,
-    check_nodes: int | None = None,
-    check_cluster: bool = True,
-    prepare_data: bool = True,
-    search: bool = True,
-    train_best: bool = True,
-    fetch_model: bool = True,
-    report: bool = True,
-    key: str | None = None,
-    output: str | None = None,
-    dry_run: bool = False,
-    check_coco: bool | None = None,
-) -> None:
-    """Check the cluster, prepare data, tune, train the best parameters, fetch the model and report.
-
-    Args:
-        config: A YAML file with your script and search space. The example if unset.
-        data: A folder, file, archive or URI. Repeat it as NAME=LOCATION for several channels.
-        compute: A saved block, as slurm-cluster/NAME or sagemaker/NAME. This machine if unset.
-        max_trials: Overrides the config's budget.
-        nodes: Machines for the final training.
-        gpus: GPUs on each of them, or a share of one such as 0.25.
-        processes_per_node: Ranks on each of them.
-        settings: A hyperparameter of the final training, as NAME=VALUE. May be repeated.
-        check_nodes: How many nodes to measure. As many as the final training has, if unset.
-        check_cluster: Measure the links between nodes, and leave out slow nodes.
-        prepare_data: Unpack and check the data. If off, it is used as it is.
-        search: Tune the hyperparameters. If off, the script's own defaults are used.
-        train_best: Train with the best parameters. If off, the best trial's model is fetched.
-        fetch_model: Bring the model to the output folder.
-        report: Write one report on all stages.
-        key: Resumes the pipeline that has this key, or starts it.
-        output: The folder for results. A new one under outputs/ if unset.
-        dry_run: Show the choices and start nothing.
-        check_coco: Check the data as COCO. If unset, it is checked when it looks like COCO.
-    """
-    layout = {"nodes": nodes, "gpus": gpus, "processes_per_node": processes_per_node}
-    resources = validated(Resources, layout, "The command line")
-    hyperparameters = train.parse_settings(settings, config)
-    # A mistake in the config is refused before Prefect's server has to start.
-    tuning = hpo.choose_tuning(None, config, max_trials, output)
-    channels = parse_data(data, tuning.training)
-    final = choose_final(tuning, resources, hyperparameters, search)
-    if dry_run:
-        block = read_compute(compute)
-        measurement = choose_measurement(final, check_nodes, block) if check_cluster else None
-        inputs = Inputs(final, channels, block, check_coco, prepare_data)
-        print(plan(tuning, final, measurement, inputs, key, search, train_best))
-        return
-
-    def check() -> None:
-        inputs = Inputs(final, channels, read_compute(compute), check_coco, prepare_data)
-        check_stages(inputs, tuning if search else None, final if train_best else None)
-
-    with flow_session(key, check, hpo.SLOW_IMPORTS) as key:
-        pipeline(
-            data=channels,
-            compute=compute,
-            output=output,
-            config=config,
-            max_trials=max_trials,
-            resources=resources,
-            hyperparameters=hyperparameters,
-            check_nodes=check_nodes,
-            check_cluster=check_cluster,
-            prepare_data=prepare_data,
-            search=search,
-            train_best=train_best,
-            fetch_model=fetch_model,
-            report=report,
-            key=key,
-            check_coco=check_coco,
-        )
+command = flow_command(pipeline, training_flags, hpo.DATA_FLAGS, preload=hpo.SLOW_IMPORTS)
 
 
 def main(argv: list[str] | None = None) -> None:

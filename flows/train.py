@@ -1,29 +1,37 @@
 """Train one model on any number of ranks, fetch it and plot its metrics."""
 
-import json
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
-from cyclopts import Parameter
 from prefect import flow
-from pydantic import JsonValue
 
 from prefect_training import tasks
 from prefect_training.blocks.choice import ComputeChoice, load_compute
+from prefect_training.cli.flow_command import flow_command
 from prefect_training.errors import InvalidInput
-from prefect_training.flows.common import DryRun, Key, Output, aligned, begin, model_facts, summarise
+from prefect_training.flows.common import (
+    DryRun,
+    Key,
+    Output,
+    aligned,
+    begin,
+    model_facts,
+    show_plan,
+    summarise,
+)
 from prefect_training.flows.configs import read_config
-from prefect_training.flows.inputs import EXAMPLE, CheckCoco, Data, DataFlags, Inputs, parse_data
+from prefect_training.flows.flags import data_flags, training_flags
+from prefect_training.flows.flags import parse_setting as parse_setting
+from prefect_training.flows.inputs import EXAMPLE, CheckCoco, Data, Inputs
 from prefect_training.flows.naming import named_after
+from prefect_training.jobs.checkouts import as_first_begun
 from prefect_training.jobs.config import located_in, validated
 from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.resources import Resources
 from prefect_training.jobs.supervisor import Supervisor
-from prefect_training.tasks.command_line import flow_session, run_command
+from prefect_training.tasks.command_line import run_command
 from prefect_training.tasks.runs import current_run
-from prefect_training.tasks.temporary_server import read_compute
 from prefect_training.tasks.world import plan_world
 from prefect_training.training.description import Training
 from prefect_training.training.model import Model, NoModel
@@ -72,7 +80,7 @@ def train(
     inputs = Inputs(training, data, block, check_coco)
     inputs.go_on_with_shapes(training, key)
     if dry_run:
-        current_run().log.info(plan(training, inputs, key))
+        show_plan(plan(training, inputs, key))
         return None
     inputs.check(training)
     folder = begin("train", key, output, block)
@@ -134,94 +142,17 @@ def plan(training: Training, inputs: Inputs, key: str | None) -> str:
         "Data": inputs.describe(),
         "Compute": f"{compute.get_block_type_name()}, in {backend.files.root}",
     }
-    request = Supervisor(backend, current_run(key)).plan(training)
+    run = current_run(key)
+    request = Supervisor(backend, run).plan(as_first_begun(training, run, backend, claim=False))
     return f"Dry run: nothing was started.\n{aligned(choices)}\n\n{request}"
 
 
-def parse_setting(setting: str, known: dict[str, JsonValue] | None = None) -> tuple[str, JsonValue]:
-    """`known` are the config's own hyperparameters."""
-    name, equals, text = setting.partition("=")
-    if not equals:
-        raise InvalidInput(f"--set {setting} has no value. Write it as NAME=VALUE, such as lr=0.01.")
-    # As a number, 12.10 would lose its zero. If the config does not say, it is a version, but not 0.10.
-    if re.fullmatch(r"\d+\.\d+0", text):
-        own = (known or {}).get(name.strip())
-        if isinstance(own, str) or (own is None and float(text) >= 1):
-            return name.strip(), text
-    with suppress(ValueError):
-        # Numbers stay numbers in $SM_HPS; all else reaches the script as it was typed.
-        if type(number := json.loads(text)) in (int, float):
-            return name.strip(), number
-    return name.strip(), text
-
-
-def parse_settings(settings: list[str] | None, config: str | None) -> dict[str, JsonValue]:
-    fields = read_config(config) if config and settings else {}
-    training = fields["training"] if isinstance(fields.get("training"), dict) else fields
-    # Not validated yet: a command may name a parameter that only --set gives.
-    known = training.get("hyperparameters")
-    return dict(
-        parse_setting(setting, known if isinstance(known, dict) else None) for setting in settings or ()
-    )
-
-
-def command(
-    *,
-    config: str | None = None,
-    data: DataFlags = None,
-    compute: str | None = None,
-    nodes: int | None = None,
-    gpus: float | None = None,
-    processes_per_node: int | None = None,
-    settings: Annotated[list[str] | None, Parameter(name="--set", negative=())] = None,
-    prove_world: bool = False,
-    key: str | None = None,
-    output: str | None = None,
-    dry_run: bool = False,
-    check_coco: bool | None = None,
-) -> None:
-    """Train one model, on one node or many, fetch it and plot its metrics.
-
-    Args:
-        config: A YAML file that describes your training. The example if unset.
-        data: A folder, file, archive or URI. Repeat it as NAME=LOCATION for several channels.
-        compute: A saved block, as slurm-cluster/NAME or sagemaker/NAME. This machine if unset.
-        nodes: How many machines.
-        gpus: GPUs on each node, or a share of one such as 0.25.
-        processes_per_node: Ranks on each node. One for each GPU if unset, else one.
-        settings: A hyperparameter, as NAME=VALUE. May be repeated.
-        prove_world: First run a short all-reduce job on the same layout.
-        key: Resumes the training that has this key, or starts it.
-        output: The folder for results. A new one under outputs/ if unset.
-        dry_run: Show the choices and start nothing.
-        check_coco: Check the data as COCO. If unset, it is checked when it looks like COCO.
-    """
-    layout = {"nodes": nodes, "gpus": gpus, "processes_per_node": processes_per_node}
-    resources = validated(Resources, layout, "The command line")
-    hyperparameters = parse_settings(settings, config)
-    # A mistake in the config is refused before Prefect's server has to start.
-    training = choose_training(None, config, resources, hyperparameters).leaving_out(output)
-    channels = parse_data(data, training)
-
-    def inputs() -> Inputs:
-        return Inputs(training, channels, read_compute(compute), check_coco)
-
-    if dry_run:
-        print(plan(training, inputs(), key))
-        return
-    with flow_session(key, lambda: inputs().check(training), ["coco.display"]) as key:
-        train(
-            None,
-            channels,
-            compute,
-            output,
-            config,
-            resources,
-            hyperparameters,
-            prove_world,
-            key,
-            check_coco=check_coco,
-        )
+command = flow_command(
+    train,
+    training_flags,
+    data_flags(lambda given: choose_training(None, given["config"], None, given["hyperparameters"])),
+    preload=["coco.display"],
+)
 
 
 def main(argv: list[str] | None = None) -> None:

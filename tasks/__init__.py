@@ -6,6 +6,7 @@ from prefect_training.tasks.benchmarks import (
     measure_cluster,
     plot_benchmarks,
 )
+from prefect_training.tasks.cancelling import cancel_run
 from prefect_training.tasks.coco import prepare_coco, unarchive
 from prefect_training.tasks.data import prepare_data
 from prefect_training.tasks.jobs import cancel_job, run_job, run_jobs, submit_job, wait_for_job
@@ -16,6 +17,7 @@ from prefect_training.tasks.world import setup_world
 
 __all__ = [
     "cancel_job",
+    "cancel_run",
     "compare_benchmarks",
     "download_best_model",
     "download_model",

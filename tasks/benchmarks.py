@@ -80,7 +80,7 @@ def measure_cluster(
     from prefect_training.benchmarks.reading import load
 
     work, backend = measurement.work(), compute.backend()
-    (job,) = Supervisor(backend, current_run(key)).run_all([work])
+    (job,) = Supervisor(backend, current_run(key, compute)).run_all([work])
     folder = fetch_results(work, job.attempt, backend, Path(output).expanduser())
     table, log = load(folder), str(folder / LOG_FILE)
     if log not in set(table["file"]):  # The command wrote files, so its log need not hold results.

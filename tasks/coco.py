@@ -57,7 +57,8 @@ def unarchive(
         print(unarchive("coco.tar", "data").path)
         ```
     """
-    backend, run = (compute or LocalMachine()).backend(), current_run(key)
+    compute = compute or LocalMachine()
+    backend, run = compute.backend(), current_run(key, compute)
     if backend.unpacks_in_job:
         raise InvalidInput(
             f"{backend.label} keeps no folder between jobs, so each job unpacks its own data. "
@@ -98,7 +99,8 @@ def prepare_coco(
         print(dataset.split("train").image_folder)
         ```
     """
-    backend, run = (compute or LocalMachine()).backend(), current_run(key)
+    compute = compute or LocalMachine()
+    backend, run = compute.backend(), current_run(key, compute)
     request = plan_request(backend, data, destination, sha256, limits)._replace(check=True, deep=deep)
     if backend.unpacks_in_job:
         return check_and_stage(request, backend, run, output)

@@ -1,26 +1,18 @@
 """Running a function that uses Prefect as a command: short errors, and a patient temporary server."""
 
 import logging
-import secrets
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib import import_module
 
 import cyclopts
-from prefect.context import FlowRunContext
+import httpx
 from prefect.exceptions import ParameterTypeError
 from prefect.settings import get_current_settings, temporary_settings
 
 from prefect_training.errors import InvalidInput, TrainingError, explained_exit
-from prefect_training.tasks.console import quiet_console
-from prefect_training.tasks.runs import current_run
-from prefect_training.tasks.temporary_server import needs_temporary_server, temporary_server
 
 # Prefect's own 20 s is too short for a cold or busy machine.
 _SERVER_START_SECONDS = 300
-# Letters that spell no word, and that no YAML or JSON reader takes for a number.
-_KEY_LETTERS = "bcdfghjkmnpqrstvwxz"
 
 
 def _without_repeats(record: logging.LogRecord) -> bool:
@@ -30,21 +22,17 @@ def _without_repeats(record: logging.LogRecord) -> bool:
 
 
 @contextmanager
-def flow_session(key: str | None, check: Callable[[], object], preload: Sequence[str] = ()) -> Iterator[str]:
-    """For a command to call its flow in: a quiet console and a server. Yields `key`, or else a short new one.
-
-    `check` raises what the flow would refuse, so that nobody waits for a server to learn of a typing mistake.
-    `preload` names slow modules of ours that the flow will need, to import while that server starts.
-    """
-    if key is None and not FlowRunContext.get():
-        key = "".join(secrets.choice(_KEY_LETTERS) for _ in range(8))
-    key = current_run(key).scope
-    with quiet_console():
-        if needs_temporary_server():
-            check()
-            print("Starting a temporary Prefect server, as PREFECT_API_URL is not set.", file=sys.stderr)
-        with temporary_server(lambda: [import_module(f"prefect_training.{name}") for name in preload]):
-            yield key
+def explained_server_errors(otherwise: str) -> Iterator[None]:
+    url = get_current_settings().api.url
+    try:
+        yield
+    except httpx.TransportError as error:
+        raise TrainingError(f"Cannot reach Prefect at {url} ({error}). Start it, or {otherwise}.") from None
+    except httpx.HTTPStatusError as error:
+        raise TrainingError(
+            f"Prefect at {url} answered {error.response.status_code}: {error.response.text[:300]}\n"
+            "Check PREFECT_API_URL, which ends in /api, and your credentials."
+        ) from None
 
 
 def run_command(name: str, command: Callable[..., object] | cyclopts.App, argv: list[str] | None) -> None:

@@ -51,7 +51,8 @@ def prepare_data(
         print(prepare_data("rows.csv").location)
         ```
     """
-    backend, run = (compute or LocalMachine()).backend(), current_run(key)
+    compute = compute or LocalMachine()
+    backend, run = compute.backend(), current_run(key, compute)
     dataset = _prepare(data, backend, run, check_coco, resources, output)
     return dataset.model_copy(update={"location": _as_written(dataset.location, data, backend)})
 

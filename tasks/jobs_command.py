@@ -6,16 +6,18 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated
-from uuid import uuid4
 
 from cyclopts import App, Parameter
 
 from prefect_training.errors import InvalidInput
+from prefect_training.jobs import stopping
 from prefect_training.jobs.backend import Backend
-from prefect_training.jobs.records import Attempt, Verdict, all_latest_attempts, write_off
+from prefect_training.jobs.records import Attempt, all_latest_attempts
+from prefect_training.jobs.run import Run
 from prefect_training.jobs.states import JobStatus
-from prefect_training.tasks.command_line import run_command
-from prefect_training.tasks.temporary_server import read_compute
+from prefect_training.tasks.cancelling import cancel_run
+from prefect_training.tasks.command_line import explained_server_errors, run_command
+from prefect_training.tasks.temporary_server import read_compute, temporary_server
 
 _ENDED_JOBS_SHOWN = 20
 
@@ -90,16 +92,27 @@ def logs(job: str, /, *, compute: str | None = None, key: str | None = None, fol
 
 
 @app.command
-def cancel(*jobs: str, compute: str | None = None, key: str | None = None) -> None:
+def cancel(*jobs: str, compute: str | None = None, key: str | None = None, run: str | None = None) -> None:
     """Stop jobs. A later run with the same key starts them again.
 
     Args:
         jobs: Their names or ids.
         compute: A saved block, as slug/name. This machine if unset.
         key: Without jobs named: every job with this key or flow run id.
+        run: A flow run's id: every job of that run, whatever its key and its compute.
     """
+    if run is not None:
+        if jobs or key:
+            raise InvalidInput("--run stops every job of the run. Give it without job names and --key.")
+        computes = [read_compute(compute)] if compute else []
+        with temporary_server(), explained_server_errors("give --key and --compute in place of --run"):
+            names = cancel_run(run, *computes)
+        print("\n".join(f"Cancelled {name}." for name in names) or "No job of this run is under way.")
+        return
     if not (jobs or key):
-        raise InvalidInput("Name the jobs to cancel, or give --key. `prefect-training jobs list` shows both.")
+        raise InvalidInput(
+            "Name the jobs to cancel, or give --key or --run. See `prefect-training jobs list`."
+        )
     backend = read_compute(compute).backend()
     known = _in_scope(backend, key)
     alive: dict[Attempt, JobStatus | None] = {}
@@ -114,9 +127,7 @@ def cancel(*jobs: str, compute: str | None = None, key: str | None = None) -> No
         if not found:
             print(f"{job or f'Every job with the key {key!r}'} has already ended.")
         alive |= found
-    if alive:
-        write_off(backend.files, dict.fromkeys(alive, Verdict(execution=uuid4().hex, reason="cancelled")))
-        backend.cancel(list(alive))
+    stopping.cancel(backend, Run(key or ""), list(alive))
     for attempt in alive:
         print(f"Cancelled {attempt.job_name}.")
 

@@ -13,15 +13,19 @@ from prefect.context import FlowRunContext, TaskRunContext
 from prefect.exceptions import TerminationSignal
 from prefect.logging import get_logger, get_run_logger
 
+from prefect_training.blocks.compute import Compute
 from prefect_training.errors import InvalidInput, TransientError
-from prefect_training.jobs.backend import Backend
+from prefect_training.jobs.files import Files
+from prefect_training.jobs.records import Attempt
 from prefect_training.jobs.run import Run
-from prefect_training.jobs.tracked import Tracked
+from prefect_training.jobs.stopping import record_jobs
 from prefect_training.tasks.watch import Lineage, Watch, main_thread_signal, watch_over
 
 
 @dataclass(kw_only=True)
 class PrefectRun(Run):
+    """A run inside a flow, which can be cancelled on the server."""
+
     watch: Watch
     lineage: Lineage
 
@@ -35,16 +39,12 @@ class PrefectRun(Run):
             return True
         return self.watch.confirms_cancel(self.lineage)
 
-    def meet(self, backend: Backend) -> None:
-        # A key, or the scope of a calling run, also has the jobs of other runs.
-        if self.watch.is_rerun and self.scope == str(self.lineage[-1]):
-            self.watch.unattended.inherit(backend, self, self.lineage[-1:])
+    def attend(self, files: Files, attempts: Sequence[Attempt]) -> None:
+        self.watch.attend(attempts)
+        record_jobs(files, [str(run_id) for run_id in self.lineage], attempts)
 
-    def leave(self, jobs: Sequence[Tracked], backend: Backend) -> None:
-        self.watch.unattended.add(jobs, backend, self, self.lineage)
-
-    def take_up(self, jobs: Sequence[Tracked]) -> None:
-        self.watch.unattended.discard(jobs)
+    def leave(self, attempts: Sequence[Attempt]) -> None:
+        self.watch.leave(attempts)
 
     def how_to_resume(self) -> str:
         return "Retry this run to re-attach" if self.watch.deployed else super().how_to_resume()
@@ -55,8 +55,11 @@ class _RunWithoutFlow(Run):
         _raise_main_thread_signal()
 
 
-def current_run(key: str | None = None) -> Run:
-    """The scope is `key` if given, else the root flow run, so every kind of retry meets the same jobs."""
+def current_run(key: str | None = None, compute: Compute | None = None) -> Run:
+    """The scope is `key` if given, else the root flow run, so every kind of retry meets the same jobs.
+
+    Whoever is about to start jobs names their `compute`, so that a cancel knows where to look.
+    """
     if key is not None and not key.strip():
         raise InvalidInput("key is empty. Give a name that a later run can repeat, or leave it out.")
     flow_context, task_context = FlowRunContext.get(), TaskRunContext.get()
@@ -69,13 +72,10 @@ def current_run(key: str | None = None) -> Run:
     # A deployed run has a process of its own, whoever asked for it.
     top = next((index for index, run in enumerate(runs) if run.deployment_id), len(runs) - 1)
     lineage = tuple(run.id for run in runs[: top + 1])
-    return PrefectRun(
-        key or str(runs[-1].id),
-        execution,
-        get_run_logger(),
-        watch=watch_over(flow_run, lineage, runs[top]),
-        lineage=lineage,
-    )
+    watch = watch_over(flow_run, lineage, runs[top])
+    run = PrefectRun(key or str(runs[-1].id), execution, get_run_logger(), watch=watch, lineage=lineage)
+    watch.meet(run, lineage, compute)
+    return run
 
 
 @lru_cache(maxsize=1024)

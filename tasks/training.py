@@ -22,7 +22,7 @@ def train(
     Raises `JobFailed` unless it completes.
     """
     training, backend = with_archives_unpacked(training, compute, key), compute.backend()
-    run = current_run(key)
+    run = current_run(key, compute)
     (job,) = Supervisor(backend, run).run_all([as_first_begun(training, run, backend)], timeout=timeout)
     return TrainingResult.of(job, backend)
 

@@ -105,7 +105,7 @@ def tune(tuning: Tuning | Mapping[str, Any], *, compute: Compute, key: str | Non
     were, if it ends without a best trial. On SageMaker, `tuning` may also be a raw
     CreateHyperParameterTuningJob request.
     """
-    run = current_run(key)
+    run = current_run(key, compute)
     if isinstance(tuning, Tuning):
         tuning = tuning.model_copy(update={"training": with_archives_unpacked(tuning.training, compute, key)})
     max_time = tuning.max_time if isinstance(tuning, Tuning) else None

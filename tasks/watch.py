@@ -4,7 +4,7 @@ import signal
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import copy_context
 from uuid import UUID
@@ -17,8 +17,12 @@ from prefect.exceptions import Abort, TerminationSignal
 from prefect.settings import temporary_settings
 from prefect.states import Cancelled
 
+from prefect_training.blocks.compute import Compute
+from prefect_training.errors import TrainingError
 from prefect_training.jobs.failures import RunCancelled
-from prefect_training.jobs.unattended import Unattended
+from prefect_training.jobs.records import Attempt
+from prefect_training.jobs.run import Run
+from prefect_training.tasks.cancelling import note_of, send_note, stop_jobs_of
 
 # How `serve` ends its runs on SIGTERM. They are Cancelled, though nobody wished their jobs to stop.
 SHUTDOWN_MESSAGE = "Runner is shutting down."
@@ -49,8 +53,14 @@ class Watch:
 
     def __init__(self, top: FlowRun) -> None:
         self.deployed = bool(top.deployment_id)
-        self.is_rerun = top.run_count > 1
-        self.unattended = Unattended()
+        self._runs: dict[UUID, Run] = {}
+        self._computes: dict[str, Compute] = {}
+        self._notes_sent: dict[tuple[UUID, str], bool] = {}
+        # The folders of the jobs that their own supervisor stops. It would take our cancel for a failure.
+        self._attended: set[str] = set()
+        # How often a supervisor has left jobs, and what that count was when each run's were last stopped.
+        self._leavings = 0
+        self._stopped_at: dict[UUID, int] = {}
         self._top = top
         self._run_count = top.run_count
         # The engine's own objects, whose state says whether the flow's code is still running here.
@@ -62,8 +72,24 @@ class Watch:
         self._news = threading.Condition()
         self._look_wanted_since = 0.0
         self._last_look_began = time.monotonic()
-        self._exiting = self._stopping_jobs = False
+        self._exiting = False
         self._thread = threading.Thread(target=copy_context().run, args=(self._follow,), daemon=True)
+
+    def meet(self, run: Run, lineage: Lineage, compute: Compute | None) -> None:
+        if compute:
+            self._computes[note := note_of(compute)] = compute
+        for run_id in lineage:
+            self._runs.setdefault(run_id, run)
+            if compute:
+                self._notes_sent.setdefault((run_id, note), False)
+
+    def attend(self, attempts: Sequence[Attempt]) -> None:
+        self._attended.update([attempt.folder for attempt in attempts])
+
+    def leave(self, attempts: Sequence[Attempt]) -> None:
+        with self._news:
+            self._attended.difference_update(attempt.folder for attempt in attempts)
+            self._leavings += bool(attempts)
 
     def raise_if_stopping(self, lineage: Lineage) -> None:
         if self._superseded and self.deployed:
@@ -113,6 +139,7 @@ class Watch:
         """True when there is nothing more to follow."""
         own = self._in_process.get((self._top.id,))
         if own and own.state_type in (StateType.COMPLETED, StateType.FAILED) and not self._cancelled:
+            self._send_notes(client)
             return True
         over = self._exiting or self._superseded or (_has_left(own) if own else self._seems_over())
         due = time.monotonic() > self._last_look_began + _SECONDS_BETWEEN_LOOKS
@@ -123,14 +150,29 @@ class Watch:
         ctrl_c = not self.deployed and (
             isinstance(main_thread_signal(), KeyboardInterrupt) or _was_interrupted(own or self._top)
         )
-        if groups := self.unattended.take(lambda lineage: ctrl_c or self._is_cancelled(lineage)):
-            self._stopping_jobs = True
-            # A slow compute must not hold up the others.
-            with ThreadPoolExecutor(len(groups)) as pool:
-                for stop in groups:
-                    pool.submit(copy_context().run, stop)
+        for run_id in [self._top.id] if ctrl_c else list(self._cancelled):
+            self._stop_unattended_jobs(run_id)
         self._close_cancelled_runs(client, over)
         return over
+
+    def _stop_unattended_jobs(self, run_id: UUID) -> None:
+        """Once, and again whenever a supervisor has left more."""
+        if self._stopped_at.get(run_id) == self._leavings or run_id not in self._runs:
+            return
+        self._stopped_at[run_id], run = self._leavings, self._runs[run_id]
+        try:
+            stop_jobs_of(run_id, run, list(self._computes.values()), self._attended)
+        except TrainingError as error:
+            # This runs beside the flow, where nobody could catch it.
+            run.log.error(str(error))
+
+    def _send_notes(self, client: SyncPrefectClient) -> None:
+        # One that does not get through is sent at the next look.
+        with suppress(Exception):
+            for (run_id, note), sent in self._notes_sent.copy().items():
+                if not sent:
+                    send_note(client, run_id, note)
+                    self._notes_sent[run_id, note] = True
 
     def _seems_over(self) -> bool:
         """For a top run that calls our tasks only from its subflows."""
@@ -153,6 +195,7 @@ class Watch:
         with self._news:
             self._last_look_began = began
             self._news.notify_all()
+        self._send_notes(client)
 
     def _judge_top(self) -> None:
         state = self._top.state
@@ -184,13 +227,13 @@ class Watch:
 
     def _finish(self) -> None:
         """The process is ending, perhaps by a Cancel or Ctrl-C that struck in the flow's own code."""
-        if self.deployed and not (self.unattended or self._cancelled):
+        if self.deployed and not (self._leavings or self._run_count > 1 or self._cancelled):
             return
         with self._news:
             self._exiting = True
             self._news.notify_all()
         self._thread.join(_ANSWER_SECONDS)
-        if self._cancelled or self._stopping_jobs:
+        if self._cancelled or self._stopped_at:
             self._thread.join(_EXIT_WAIT_SECONDS)
 
 

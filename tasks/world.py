@@ -94,7 +94,7 @@ def setup_world(
         print(plan.world_size, [rank.device for rank in plan.ranks])
         ```
     """
-    backend, run = compute.backend(), current_run(key)
+    backend, run = compute.backend(), current_run(key, compute)
     proof, plan = _proof(resources, env or {}), plan_world(resources)
     backend.check(proof)
     run.log.info(f"The world is {plan}.")

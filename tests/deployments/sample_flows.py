@@ -60,13 +60,13 @@ def in_turn(folder: str):
 
 @flow
 def slow_to_replay(folder: str):
-    """A retry never gets back to its second job. The job in `other` belongs to another scope."""
-    scene, here, _ = enter(folder)
+    """A retry never gets back to its later jobs, of which one has a key and another compute."""
+    scene, here, cluster = enter(folder)
     run_job(Job(name="first", command=["true"]), compute=here)
     if flow_run.run_count > 1:
         scene.release("replaying")
         time.sleep(600)
-    submit_job(Scene(scene.folder / "other").job(), compute=here, key="other")
+    submit_job(scene.job("keyed"), compute=cluster, key="shared")
     run_job(scene.job(), compute=here)
 
 

@@ -1,5 +1,6 @@
 import os
 import signal
+import subprocess
 import sys
 import time
 from contextlib import ExitStack
@@ -7,6 +8,9 @@ from contextlib import ExitStack
 import pytest
 from prefect.states import Crashed
 
+from prefect_training.blocks import LocalMachine
+from prefect_training.jobs.run import Run as Asker
+from prefect_training.jobs.supervisor import Supervisor
 from tests.deployments.lab import SLURM, Run
 from tests.deployments.scene import PATIENCE
 from tests.support.processes import eventually, running
@@ -61,7 +65,11 @@ def test_cancel_under_a_worker_stops_every_job(flow, lab, scenes, cancel):
 def test_cancel_stops_the_jobs_that_a_retry_has_not_come_back_to_yet(lab, scenes, cancel):
     scene, other = scenes["replay"], scenes["replay/other"]
     run = lab.run("slow_to_replay/sample", folder=str(scene.folder))
-    scene.has_started(1)
+    scene.has_started(2)
+    someone_else = Supervisor(
+        LocalMachine(work_dir=scene.folder / "work", max_jobs=8).backend(), Asker("shared")
+    )
+    someone_else.start(other.job())
     other.has_started(1)
     run.set(Crashed())
     eventually(lambda: "given this run up" in (lab.folder / "worker.log").read_text(), PATIENCE)
@@ -101,6 +109,28 @@ def test_sigterm_in_the_flows_own_code_leaves_its_jobs(lab, ad_hoc, scenes):
     process.wait(120)
     assert len(scene.alive()) == 2
     assert not list(scene.folder.glob("work/jobs/*/*.verdict.json"))
+
+
+def test_the_command_stops_the_jobs_of_a_killed_run_from_its_id_alone(lab, ad_hoc, scenes):
+    scene = scenes["killed own_code"]
+    process = ad_hoc(scene, "own_code")
+    run = under_way(lab, scene, "own_code")
+    eventually(lambda: len(lab.client.filter_flow_run_input(run.id, "training-", 9, set())) == 2)
+    process.kill()
+    command = [
+        sys.executable,
+        "-c",
+        "from prefect_training.cli import main; main()",
+        "jobs",
+        "cancel",
+        "--run",
+    ]
+    first, again = (
+        subprocess.check_output([*command, str(run.id)], env=lab.env, text=True) for _ in range(2)
+    )
+    assert "Cancelled forgotten-" in first
+    assert (first.count("Cancelled"), again) == (2, "No job of this run is under way.\n")
+    eventually(lambda: not scene.alive())
 
 
 def test_cancelling_a_subflow_stops_only_its_own_jobs(lab, ad_hoc, scenes):

@@ -2,12 +2,14 @@ import shutil
 
 import pytest
 from prefect import flow, task, unmapped
+from prefect.client.orchestration import get_client
 
 from prefect_training import InvalidInput, JobFailed, JobState, Training, TransientError
 from prefect_training.blocks import LocalMachine
 from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.local.backend import LocalBackend
-from prefect_training.tasks import cancel_job, run_job, run_jobs, submit_job, train, wait_for_job
+from prefect_training.tasks import cancel_job, cancel_run, run_job, run_jobs, submit_job, train, wait_for_job
+from tests.support.processes import eventually
 
 pytestmark = [pytest.mark.usefixtures("prefect_server"), pytest.mark.xdist_group("prefect")]
 
@@ -113,3 +115,20 @@ def test_an_archive_in_a_channel_reaches_the_script_unpacked(compute, tmp_path):
     archive = shutil.make_archive(tmp_path / "rows", "zip", tmp_path, "code")
     training = Training(script=tmp_path / "code/fit.py", data={"x": archive}, metrics={"n": r"n= (\d)"})
     assert train(training, compute=compute).metrics == {"n": 1}
+
+
+def test_cancel_run_stops_what_a_finished_run_left_and_the_server_holds_no_set_up_line(tmp_path, counter):
+    machine = LocalMachine(work_dir=tmp_path / "work", setup=["export TOKEN=s3cr3t"])
+    state = flow(lambda: submit_job(counter.waiting_job(), compute=machine, key="kept"))(return_state=True)
+    run_id, attempt = state.state_details.flow_run_id, state.result().attempt
+    with get_client(sync_client=True) as client:
+        (note,) = eventually(lambda: client.filter_flow_run_input(run_id, "training-", 9, set()))
+    assert "s3cr3t" not in note.value
+    assert cancel_run(f" {run_id}\n") == [attempt.job_name]
+    eventually(lambda: machine.backend().poll([attempt])[0].state is JobState.CANCELLED)
+
+
+@pytest.mark.parametrize("run_id", ["brave-otter", "00000000-0000-0000-0000-000000000000"])
+def test_cancel_run_refuses_an_id_that_no_run_has(run_id):
+    with pytest.raises(InvalidInput, match=f"no flow run with the id '{run_id}'"):
+        cancel_run(run_id)

@@ -3,7 +3,7 @@
 import errno
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 # What NFS and Lustre say during a hiccup.
@@ -51,14 +51,17 @@ class Files(ABC):
     def fetch(self, location: str, destination: Path) -> None:
         """Copy what the folder at a location holds into a folder on the worker."""
 
+    def try_lock(self, location: str) -> AbstractContextManager[bool]:
+        """Whether the lock was free. If so, it is held until the block ends or the process dies.
+
+        Where there are no locks it is always free, and the write-once records alone keep jobs from doubling.
+        """
+        return nullcontext(True)
+
 
 class PosixFiles(Files):
-    """A real file system, which also has growing logs and locks."""
+    """A real file system, which also has growing logs."""
 
     @abstractmethod
     def read_part(self, location: str, offset: int, limit: int) -> bytes:
         """At most `limit` bytes from `offset`, which counts from the end when negative; none if absent."""
-
-    @abstractmethod
-    def try_lock(self, location: str) -> AbstractContextManager[bool]:
-        """Whether the lock was free. If so, it is held until the block ends or the process dies."""

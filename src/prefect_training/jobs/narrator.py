@@ -14,6 +14,11 @@ _FEW_JOBS = 4
 _SECONDS_BETWEEN_COUNTS = 10.0
 
 
+def first_few(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _FEW_JOBS} more" if len(names) > _FEW_JOBS else ""
+    return ", ".join(names[:_FEW_JOBS]) + more
+
+
 class Narrator:
     def __init__(self, backend: Backend, run: Run, jobs: Collection[Tracked]) -> None:
         self._backend = backend
@@ -23,8 +28,7 @@ class Narrator:
         self._next_count_time = 0.0
 
     def names(self, jobs: Sequence[Tracked]) -> str:
-        more = f" and {len(jobs) - _FEW_JOBS} more" if len(jobs) > _FEW_JOBS else ""
-        return ", ".join(job.title(self._backend.label) for job in jobs[:_FEW_JOBS]) + more
+        return first_few([job.title(self._backend.label) for job in jobs])
 
     def tell_story(self, job: Tracked, before: JobStatus | None) -> None:
         if not (status := job.status) or not 0 < len(self._jobs) <= _FEW_JOBS:

@@ -5,15 +5,13 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 from uuid import uuid4
 
 from prefect_training.jobs.clock import Clock
 from prefect_training.jobs.failures import RunCancelled
-
-if TYPE_CHECKING:
-    from prefect_training.jobs.backend import Backend
-    from prefect_training.jobs.tracked import Tracked
+from prefect_training.jobs.files import Files
+from prefect_training.jobs.records import Attempt
 
 T = TypeVar("T")
 
@@ -37,14 +35,11 @@ class Run:
         """Whether what ended a wait is a person's wish to stop, rather than a restart or a fault."""
         return isinstance(error, KeyboardInterrupt | RunCancelled)
 
-    def meet(self, backend: "Backend") -> None:
-        """An earlier execution may have left jobs here, which should stop if the run is cancelled."""
+    def attend(self, files: Files, attempts: Sequence[Attempt]) -> None:
+        """These jobs are the run's from now on, and a supervisor is waiting for them."""
 
-    def leave(self, jobs: "Sequence[Tracked]", backend: "Backend") -> None:
+    def leave(self, attempts: Sequence[Attempt]) -> None:
         """These jobs go on with no supervisor, and should still stop if the run is cancelled."""
-
-    def take_up(self, jobs: "Sequence[Tracked]") -> None:
-        """These jobs have a supervisor again."""
 
     def how_to_resume(self) -> str:
         return f"Run again with the key {self.scope!r} to re-attach"

@@ -4,10 +4,11 @@ import shlex
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Literal
 
-from prefect_training.errors import InvalidInput, TrainingError, TransientError
+from prefect_training.errors import InvalidInput, TransientError
+from prefect_training.jobs import stopping
 from prefect_training.jobs.attempts import Attempts, first_attempt
 from prefect_training.jobs.backend import Backend, Submission
 from prefect_training.jobs.failures import JobFailed, WaitTimedOut, explain
@@ -22,10 +23,11 @@ from prefect_training.jobs.tracked import JobHandle, Tracked
 from prefect_training.jobs.work import Work
 
 _LONGEST_BACKOFF_SECONDS = 30.0
-_STOP_WAIT_SECONDS = 12.0
 
 
 class Supervisor:
+    """Looks after the jobs of one task call."""
+
     def __init__(
         self,
         backend: Backend,
@@ -73,7 +75,7 @@ class Supervisor:
             job.max_parallel = max_parallel
             self._jobs[job.attempt.identity] = job
         jobs = [self._jobs[identity] for identity in identities]
-        self.run.take_up(jobs)
+        self.run.attend(self.backend.files, [job.attempt for job in jobs])
         return jobs
 
     def adopt(self, handle: JobHandle) -> Tracked:
@@ -84,7 +86,7 @@ class Supervisor:
         if not latest:
             raise InvalidInput(f"{handle} is not on this compute. Pass the block that it was submitted to.")
         job = self._jobs.setdefault(handle.attempt.identity, Tracked(handle.work, latest[folder]))
-        self.run.take_up([job])
+        self.run.attend(self.backend.files, [job.attempt])
         return job
 
     def start(self, work: Work) -> JobHandle:
@@ -142,13 +144,9 @@ class Supervisor:
 
     def cancel(self, jobs: Iterable[Tracked]) -> None:
         """Ask the jobs to stop, without waiting until they have."""
-        if alive := [job for job in jobs if not job.result]:
-            self.write_off(alive, "cancelled")
-            self.backend.cancel([job.attempt for job in alive])
+        stopping.cancel(self.backend, self.run, [job.attempt for job in jobs if not job.result])
 
-    def write_off(
-        self, jobs: Iterable[Tracked], reason: Literal["failed", "cancelled", "refused", "rejected"]
-    ) -> None:
+    def write_off(self, jobs: Iterable[Tracked], reason: Literal["failed", "refused", "rejected"]) -> None:
         """Let the next execution give these jobs a new attempt."""
         execution = self.run.execution
         verdicts = {
@@ -158,35 +156,12 @@ class Supervisor:
         write_off(self.backend.files, verdicts)
 
     def stop_all(self) -> None:
-        self.stop(self._unfinished())
-
-    def stop(self, alive: Sequence[Tracked]) -> None:
-        """Cancel the jobs, and stay a little to see them stop. Works while the run itself is stopping."""
-        if not alive:
-            return
-        # Ctrl-C also ends a `| tee`, and Prefect's console handler exits on a broken pipe.
-        with suppress(SystemExit):
-            self.run.log.warning(f"Cancelling {self._narrator.names(alive)}.")
-        deadline = self.run.clock.seconds() + _STOP_WAIT_SECONDS
-        cancelled = False
-        while self.run.clock.seconds() < deadline:
-            with suppress(TransientError):
-                if not cancelled:
-                    self.cancel(alive)
-                    cancelled = True
-                statuses = self.backend.poll([job.attempt for job in alive])
-                if all(status is None or status.state.ended for status in statuses):
-                    return
-            self.run.clock.nap(self.backend.poll_interval)
-        if not cancelled:
-            raise TrainingError(
-                f"Could not cancel {self._narrator.names(alive)}. Use `prefect-training jobs cancel`."
-            )
+        if alive := self._unfinished():
+            stopping.stop(self.backend, self.run, [job.attempt for job in alive], self._narrator.names(alive))
 
     @contextmanager
     def guard(self) -> Iterator[None]:
         """However the block is left, jobs stop only if a person wished it."""
-        self.run.meet(self.backend)
         self.run.raise_if_stopping()
         stopped = False
         try:
@@ -204,7 +179,7 @@ class Supervisor:
         finally:
             # Also when a signal cuts the stopping short.
             if not stopped:
-                self.run.leave(self._unfinished(), self.backend)
+                self.run.leave([job.attempt for job in self._unfinished()])
 
     def _unfinished(self) -> list[Tracked]:
         return [job for job in self._jobs.values() if not job.result]

@@ -97,6 +97,7 @@ class Search:
                     f"{result.id} ran with a smaller budget. Another tuning job does the rest."
                 )
                 Attempts(self._backend, self._run).advance({job: ()})
+                self._run.attend(self._backend.files, [job.attempt])
                 job.result = None
         if fault := self._fault(job, history):
             supervisor.write_off([job], "failed" if _state(job) is not JobState.COMPLETED else "rejected")

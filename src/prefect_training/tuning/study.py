@@ -8,6 +8,7 @@ from typing import Literal
 
 from pydantic import JsonValue
 
+from prefect_training.jobs.backend import Backend
 from prefect_training.jobs.causes import last_error
 from prefect_training.jobs.identity import identify, identify_part, label
 from prefect_training.jobs.logs import quote_log
@@ -19,7 +20,6 @@ from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.jobs.tracked import Tracked
 from prefect_training.training.description import Training
 from prefect_training.training.metric_reader import MetricReader
-from prefect_training.training.shell_backend import ShellBackend
 from prefect_training.tuning.description import Tuning
 from prefect_training.tuning.ledger import Ledger, Told
 from prefect_training.tuning.result import Trial, TuningFailed, TuningResult
@@ -39,7 +39,9 @@ class _Running:
 
 
 class Study:
-    def __init__(self, tuning: Tuning, backend: ShellBackend, run: Run) -> None:
+    """One search, on any back end that runs trainings."""
+
+    def __init__(self, tuning: Tuning, backend: Backend, run: Run) -> None:
         self._tuning = tuning
         self._backend = backend
         self._run = run

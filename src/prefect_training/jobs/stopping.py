@@ -1,0 +1,67 @@
+"""Stopping jobs, and the record from which a run's jobs are found without the run."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+
+from prefect_training.errors import TrainingError, TransientError
+from prefect_training.jobs.backend import Backend
+from prefect_training.jobs.files import Files
+from prefect_training.jobs.identity import digest
+from prefect_training.jobs.records import Attempt, Record, Verdict, latest_attempts, write_off
+from prefect_training.jobs.run import Run
+
+_STOP_WAIT_SECONDS = 12.0
+
+
+class _RunJobs(Record):
+    """Jobs that a run has come to: the number of the attempt that it met, by the job's folder."""
+
+    attempts: dict[str, int]
+
+
+def record_jobs(files: Files, run_ids: Sequence[str], attempts: Sequence[Attempt]) -> None:
+    """Call before they are submitted, so that no job of the run is ever missing from its record."""
+    numbers = {attempt.folder: attempt.number for attempt in attempts}
+    places = [f"{files.root}/runs/{run_id}/{digest(numbers)[:16]}.json" for run_id in run_ids if numbers]
+    _RunJobs.publish(files, dict.fromkeys(places, _RunJobs(attempts=numbers)))
+
+
+def living_jobs(backend: Backend, run_id: str, sparing: Collection[str] = ()) -> list[Attempt]:
+    """The run's jobs that have not ended, other than those whose folders are in `sparing`."""
+    files, folder = backend.files, f"{backend.files.root}/runs/{run_id}"
+    met: dict[str, int] = {}
+    names = [name for name in files.names(folder) if name.endswith(".json")]
+    for record in filter(None, _RunJobs.read(files, [f"{folder}/{name}" for name in names])):
+        met |= {job: max(number, met.get(job, 0)) for job, number in record.attempts.items()}
+    latest = latest_attempts(files, [job for job in met if job not in sparing])
+    # An attempt that continues none of ours was begun by another run with the same key.
+    own = [at for job, at in latest.items() if at.number - len(at.retried) <= met[job]]
+    statuses = zip(own, backend.poll(own) if own else [], strict=True)
+    return [attempt for attempt, status in statuses if not (status and status.state.ended)]
+
+
+def cancel(backend: Backend, run: Run, attempts: Sequence[Attempt]) -> None:
+    """Ask the jobs to stop, and let the next execution start them again."""
+    if attempts:
+        verdict = Verdict(execution=run.execution, reason="cancelled")
+        write_off(backend.files, dict.fromkeys(attempts, verdict))
+        backend.cancel(attempts)
+
+
+def stop(backend: Backend, run: Run, attempts: Sequence[Attempt], names: str) -> None:
+    """Cancel the jobs, and stay a little to see them stop. Works while the run itself is stopping."""
+    # Ctrl-C also ends a `| tee`, and Prefect's console handler exits on a broken pipe.
+    with suppress(SystemExit):
+        run.log.warning(f"Cancelling {names}.")
+    deadline = run.clock.seconds() + _STOP_WAIT_SECONDS
+    cancelled = False
+    while run.clock.seconds() < deadline:
+        with suppress(TransientError):
+            if not cancelled:
+                cancel(backend, run, attempts)
+                cancelled = True
+            if all(status is None or status.state.ended for status in backend.poll(attempts)):
+                return
+        run.clock.nap(backend.poll_interval)
+    if not cancelled:
+        raise TrainingError(f"Could not cancel {names}. Use `prefect-training jobs cancel`.")
