@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+FAST_TESTS := tests/rules tests/jobs tests/stored tests/files/test_folders.py tests/flows/test_config.py \
+	tests/training/test_launch.py tests/training/test_metrics.py tests/slurm/test_replies.py \
+	tests/world/test_detect.py tests/world/test_hostlist.py tests/archive/test_parsers.py tests/benchmarks/test_reading.py
 
-.PHONY: demo test test-ui test-recipes lint format bench constraints
+.PHONY: demo test test-fast test-ui test-recipes lint format bench constraints
 
 demo: .venv/.installed
 	$(BIN)/python flows/hpo.py
@@ -10,6 +13,10 @@ demo: .venv/.installed
 # Most of the time goes on waiting for schedulers and servers, so more workers than cores pay off.
 test: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 4 --dist loadgroup -m "not browser"
+
+# The rules, the parsers and the requests: no root, Slurm or server.
+test-fast: .venv/.installed-dev
+	$(BIN)/pytest --numprocesses 2 $(FAST_TESTS)
 
 test-ui: .venv/.installed-dev
 	$(BIN)/pytest -m browser

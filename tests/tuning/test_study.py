@@ -78,12 +78,9 @@ def test_ranges_hold_and_log_scales_spread(lab):
     assert {str(point["c"]) for point in points} == {"[1, 2]", "None"}
 
 
-def test_a_larger_budget_adds_the_trials_that_one_long_run_would_have(lab):
-    short, longer = lab.tune(max_trials=6), lab.tune(max_trials=8)
-    assert (longer.trials[:6], len(lab.runs)) == (short.trials, 8)
-    assert params(longer) == params(lab.tune("other", max_trials=8))
-    assert params(longer)[0] != params(lab.tune("other", max_trials=1, seed=2))[0]
-    assert lab.compute.find_tuning(longer.id) == longer
+def test_a_search_is_found_again_by_its_id(lab):
+    result = lab.tune(max_trials=2)
+    assert lab.compute.find_tuning(result.id) == result
 
 
 def test_bad_trials_are_recorded_and_the_study_goes_on(lab):
@@ -109,30 +106,6 @@ def test_a_broken_script_stops_early_and_the_mended_one_repeats_those_trials(bod
     result = lab.tune(max_trials=6)
     assert [trial.state for trial in result.trials] == ["completed"] * 6
     assert params(result)[:5] == params(failure.value.result)
-
-
-def test_hyperband_stops_bad_trials_while_they_run(lab):
-    lab.write(
-        "first = len(open(os.environ['RUNS']).readlines()) == 1\n"
-        "for step in range(9):\n"
-        "    print(f'loss={0 if first else time.time()}')\n"
-        "    time.sleep(0 if first else 0.15)\n"
-        "open(os.environ['RUNS'] + '.ends', 'a').write('.')"
-    )
-    result = lab.tune(strategy="hyperband", max_trials=8)
-    states = [trial.state for trial in result.trials]
-    assert set(states) == {"completed", "pruned"}
-    assert len((lab.folder / "runs.ends").read_text()) < 8
-    assert lab.tune(strategy="hyperband", max_trials=8) == result
-    assert len(lab.runs) == 8
-
-
-def test_the_time_budget_stops_trials_and_is_not_renewed_by_a_rerun(lab):
-    lab.write("print(f'loss={x}')\ntime.sleep(600 * x)")
-    search = {"strategy": "grid", "space": {"x": [0, 1, 2]}}
-    lab.tune(**search, max_trials=1)
-    assert [trial.state for trial in lab.tune(**search, max_time="5s").trials] == ["completed", "stopped"]
-    assert len(lab.tune(**search, max_time="4s").trials) == 2
 
 
 def test_two_drivers_make_one_study(lab):
@@ -166,12 +139,6 @@ def test_trials_that_failed_before_an_interruption_are_repeated_with_the_mended_
         lab.tune(max_trials=2, on_progress=crash_after_two)
     lab.write("print('loss=1')")
     assert [trial.state for trial in lab.tune(max_trials=3).trials] == ["completed"] * 3
-
-
-def test_hyperband_does_not_hide_a_broken_script(lab):
-    lab.write("for step in range(9): print('loss=nan'); time.sleep(0.03)")
-    with pytest.raises(TuningFailed, match="first 5 trials all failed"):
-        lab.tune(strategy="hyperband", max_steps=9, max_trials=8)
 
 
 def test_a_log_or_the_flow_file_beside_the_script_does_not_block_a_resume(lab, monkeypatch, caplog):

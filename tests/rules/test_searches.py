@@ -1,0 +1,113 @@
+"""Budgets, pruning, outages and crashes of a search, over days."""
+
+from contextlib import suppress
+from itertools import count
+
+import pytest
+
+from prefect_training import JobState, Training, Tuning, TuningFailed
+from prefect_training.tuning.study import Study
+from tests.support.memory import DAY, HOUR, Course, Killed, Site
+
+STEPS = 9
+
+
+def learning(curve=lambda x, step: x + 1 / step, seconds=lambda x: STEPS * HOUR):
+    """A site whose trials print a loss for each step."""
+
+    def program(submission):
+        x = submission.work.hyperparameters["x"]
+        return Course(seconds(x), [f"loss={curve(x, step)}" for step in range(1, STEPS + 1)])
+
+    return Site(program, poll_interval=600)
+
+
+def search(site, key="key", **fields):
+    defaults = {"space": {"x": {"low": 0.0, "high": 10.0}}, "direction": "minimize", "seed": 1}
+    tuning = Tuning(training=Training(command="fit"), objective="loss", **defaults | fields)
+    return Study(tuning, site.backend(), site.run(key)).drive(lambda result: None)
+
+
+def params(result):
+    return [trial.params for trial in result.trials]
+
+
+def states(result):
+    return [trial.state for trial in result.trials]
+
+
+def test_a_larger_budget_adds_the_trials_that_one_long_run_would_have():
+    site = learning()
+    short, longer = search(site, max_trials=6), search(site, max_trials=8)
+    assert (longer.trials[:6], len(site.started)) == (short.trials, 8)
+    assert params(longer) == params(search(site, "other", max_trials=8))
+    assert params(longer)[0] != params(search(site, "other", max_trials=1, seed=2))[0]
+
+
+def test_no_more_than_max_parallel_trials_are_under_way():
+    site, under_way = learning(seconds=lambda x: (1 + x) * HOUR), set()
+    site.fault = lambda verb: under_way.add(len(site.alive))
+    assert states(search(site, max_trials=12, max_parallel=3)) == ["completed"] * 12
+    assert max(under_way) == 3
+
+
+def test_the_time_budget_stops_trials_and_is_not_renewed_by_a_rerun():
+    site = learning(seconds=lambda x: HOUR + x * 7 * DAY)
+    grid = {"strategy": "grid", "space": {"x": [0, 1, 2]}}
+    assert states(search(site, **grid, max_time="48h")) == ["completed", "stopped"]
+    assert 2 * DAY <= site.clock.elapsed < 2 * DAY + HOUR
+    assert (len(search(site, **grid, max_time="48h").trials), site.alive) == (2, [])
+
+
+def test_the_time_between_two_runs_is_not_taken_from_the_budget():
+    site = learning()
+    search(site, max_trials=1)
+    site.clock.nap(30 * DAY)
+    assert states(search(site, max_trials=9, max_time="24h")) == ["completed", "completed", "stopped"]
+
+
+@pytest.mark.parametrize("how", [{"strategy": "hyperband"}, {"strategy": "random", "early_stopping": True}])
+def test_bad_trials_are_stopped_while_they_run_and_stay_so(how):
+    site = learning()
+    result = search(site, **how, max_trials=20)
+    assert set(states(result)) == {"completed", "pruned"}
+    ran = [job.ran_for(site.clock.elapsed) for job in site.started]
+    assert [seconds < STEPS * HOUR for seconds in ran] == [state == "pruned" for state in states(result)]
+    assert result.best.params["x"] == min(point["x"] for point in params(result))
+    assert (search(site, **how, max_trials=20), len(site.started)) == (result, 20)
+
+
+def test_pruning_does_not_hide_a_broken_script():
+    with pytest.raises(TuningFailed, match="first 5 trials all failed"):
+        search(learning(lambda x, step: "nan"), strategy="hyperband", max_steps=STEPS, max_trials=8)
+
+
+def test_a_preempted_trial_goes_on_and_is_one_trial():
+    def program(submission):
+        first = submission.attempt.number == 1
+        return Course(
+            HOUR, [f"loss={2 if first else 1}"], JobState.PREEMPTED if first else JobState.COMPLETED
+        )
+
+    result = search(site := Site(program, 600), max_trials=3)
+    assert ([trial.value for trial in result.trials], len(site.started)) == ([1, 1, 1], 6)
+
+
+def test_an_outage_of_a_day_loses_no_trial():
+    site = learning()
+    site.be_down(10 * HOUR, 10 * HOUR + DAY)
+    assert states(search(site, max_trials=6, max_parallel=2)) == ["completed"] * 6
+    assert len(site.started) == 6
+
+
+def test_a_crash_at_any_call_doubles_and_orphans_nothing():
+    grid = {"strategy": "grid", "space": {"x": [1, 5, 0, 7]}, "early_stopping": True, "max_parallel": 2}
+    for fatal in count():
+        site, calls = learning(seconds=lambda x: (1 + x) * 600), count()
+        site.kill_the_run(lambda: next(calls) == fatal)  # noqa: B023
+        with suppress(Killed):
+            search(site, **grid)
+            break
+        assert search(site, **grid).best.params == {"x": 0}
+        assert (len(site.started), site.alive) == (4, [])
+    assert fatal > 50
