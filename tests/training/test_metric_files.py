@@ -40,6 +40,12 @@ def state(*losses):
         pytest.param(",loss\n0,0.5\n1,0.25\n", "LOSS", id="pandas' index"),
         pytest.param('{"loss": [[1, 0.5], [2, 0.25]]}', "loss.1", id="pairs"),
         pytest.param("0.5\r\n 0.25\n\n", "loss", id="bare numbers"),
+        pytest.param("# loss step\n5.0e-01 1.0e+00\n2.5e-01 2.0e+00\n", "loss", id="numpy"),
+        pytest.param("# lr 0.1\n# loss,step\n0.5,1\n0.25,2\n", "loss", id="numpy, commas"),
+        pytest.param("# the losses\n0.5\n0.25\n", "loss", id="numpy, one column"),
+        pytest.param("# seed 1\nstep,loss\n1,0.5\n2,0.25\n", "loss", id="a comment above the header"),
+        pytest.param('# seed 1\n{"a": 1, "loss": 0.5}\n{"loss": 0.25}\n', "loss", id="lines, a comment"),
+        pytest.param("val loss\n0.5\n0.25\n", "val loss", id="one column"),
     ],
 )
 def test_what_frameworks_write(text, column, tmp_path):

@@ -13,6 +13,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 from prefect_training.training.numbers import VALUE, number_in
@@ -30,6 +31,7 @@ Columns = dict[str, list[str]]
 def columns_in(text: str, *, finished: bool) -> Columns:
     """Until the writer has `finished`, a last line without its end may be half a row."""
     columns: Columns = {}
+    text = _without_comments(text)
     is_json = text.lstrip().startswith(("{", "["))
     whole = text if finished or is_json else text[: text.rfind("\n") + 1]
     for name, cell in _json_cells(whole.lstrip()) if is_json else _csv_cells(whole):
@@ -38,11 +40,23 @@ def columns_in(text: str, *, finished: bool) -> Columns:
     return columns
 
 
+def _without_comments(text: str) -> str:
+    """A comment right above the numbers is their header, as `numpy.savetxt` writes it."""
+    comments = list(takewhile(lambda line: line.startswith("#"), io.StringIO(text)))
+    rest = text[sum(map(len, comments)) :]
+    if not comments or rest.startswith(("{", "[")) or re.fullmatch(VALUE, row := rest.partition("\n")[0]):
+        return rest
+    return comments[-1].lstrip("# ") + rest if any(map(number_in, re.split("[,;\t]", row))) else rest
+
+
 def _csv_cells(text: str) -> Iterator[tuple[str, str]]:
     if all(re.fullmatch(VALUE, line.strip()) for line in text.splitlines() if line.strip()):
         yield from (("", number) for number in text.split())  # Such as from `echo 0.5 >> score.txt`.
         return
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    first, _, rest = text.lstrip().partition("\n")
+    delimiter = max(",;\t", key=first.count)
+    if delimiter not in first and re.match(r"\S+ +[-+]?\d", rest):
+        delimiter = " "
     rows = [row for row in csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True) if row]
     if rows[1:] and not text.endswith("\n") and len(rows[-1]) < len(rows[0]):
         rows.pop()
