@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from prefect_training.jobs.disk import DiskFiles
 from tests.support.contract import JobContract
 from tests.support.searches import started_trials, write_search
 
@@ -23,7 +24,7 @@ class TestTheBackEnd(JobContract):
     @pytest.fixture
     def backend(self, tmp_path, monkeypatch):
         monkeypatch.syspath_prepend(HERE)
-        from tiny_backend import DiskFiles, TinyBackend
+        from tiny_backend import TinyBackend
 
         return lambda: TinyBackend(DiskFiles(str(tmp_path / "work")), None, [])
 
