@@ -68,6 +68,15 @@ def test_a_picker_left_empty_starts_no_run(ui):
     assert "slurm-cluster" in refusal.text()
 
 
+def test_a_refused_search_names_the_fields_that_were_left_empty(ui):
+    ui.open_run_form("hpo")
+    ui.click("tab", "Tuning")
+    ui.type("Objective", "loss")
+    assert "is a required property" in ui.send_run_form().text()
+    expect(ui.field("Search space")).to_contain_text("'space' is a required property")
+    expect(ui.field("Direction")).to_contain_text("'direction' is a required property")
+
+
 def test_the_catalogue_shows_the_logos_with_no_internet(ui):
     ui.visit("blocks/catalog")
     for kind in ("Local Machine", *BLOCKS):

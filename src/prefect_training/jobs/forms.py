@@ -78,4 +78,10 @@ class _NamedTabs:
     def __get_pydantic_json_schema__(self, core_schema: Any, handler: GetJsonSchemaHandler) -> Schema:
         field = handler(core_schema)
         _name_tabs(field)
+        match field.get("anyOf"):
+            case [{"$ref": _} as tab, {"type": "null"}] if "required" in (
+                model := handler.resolve_ref_schema(tab)
+            ):
+                # Otherwise a refusal says only that no tab fits, and not which field was left empty.
+                field["required"] = list(model["required"])
         return field
