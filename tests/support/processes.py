@@ -1,5 +1,6 @@
 """Ports, waiting and child processes, for tests that drive real programs."""
 
+import random
 import signal
 import socket
 import subprocess
@@ -12,6 +13,7 @@ import psutil
 
 REPOSITORY = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
+_claims = []
 
 # A shell's `&` ignores Ctrl-C, and the children that tests send it to would inherit that.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
@@ -19,9 +21,16 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below those that ranks meet on and that the kernel gives to connections; kept from other tests."""
+    for port in random.Random().sample(range(10000, 15000), 1000):
+        claim = socket.socket(socket.AF_UNIX)
+        with suppress(OSError), socket.socket() as probe:
+            claim.bind(f"\0prefect-training-port-{port}")
+            probe.bind(("127.0.0.1", port))
+            _claims.append(claim)
+            return port
+        claim.close()
+    raise AssertionError("No port is free.")
 
 
 def eventually(condition, timeout=120, interval=0.05):

@@ -33,7 +33,6 @@ class Cluster:
         self.conf = folder / "slurm.conf"
         self.daemons = {}
         self._stack = stack
-        self._ports = set()
 
     @property
     def env(self):
@@ -70,12 +69,6 @@ class Cluster:
         time.sleep(2)
         self.run("scontrol", "update", f"job={job_id}", "StartTime=now")
 
-    def _new_port(self):
-        while (port := free_port()) in self._ports:
-            pass
-        self._ports.add(port)
-        return port
-
     def _start(self, name, program, *arguments):
         command = [shutil.which(program, path=SEARCH_PATH), *arguments]
         log = self.folder / f"{name}.log"
@@ -98,7 +91,7 @@ class Cluster:
         self._wait_until(endpoint.exists)
 
     def _start_database(self):
-        port, setup = self._new_port(), self.folder / "setup.sql"
+        port, setup = free_port(), self.folder / "setup.sql"
         setup.write_text("GRANT ALL ON slurm_acct_db.* TO tests@localhost IDENTIFIED BY 'tests';\n")
         storage = ["--no-defaults", "--user=root", f"--datadir={self.folder}/db", "--innodb-log-file-size=8M"]
         # A starting server deletes the temporary tables that it finds, other servers' too.
@@ -144,7 +137,7 @@ class Cluster:
             # Rendezvous ports derive from job ids, so clusters that share this machine must not share ids.
             "FirstJobId": 1 + secrets.randbelow(1_000_000),
             "SlurmctldHost": f"{host}(127.0.0.1)",
-            "SlurmctldPort": self._new_port(),
+            "SlurmctldPort": free_port(),
             "CommunicationParameters": "NoInAddrAny,NoCtldInAddrAny",
             "SlurmctldPidFile": self.folder / "slurmctld.pid",
             "SlurmdPidFile": self.folder / "slurmd-%n.pid",
@@ -179,7 +172,7 @@ class Cluster:
             }
         lines, devices = [], []
         for node, gpus in GPUS.items():
-            address = f"NodeHostname={host} NodeAddr=127.0.0.1 Port={self._new_port()}"
+            address = f"NodeHostname={host} NodeAddr=127.0.0.1 Port={free_port()}"
             kind, shared = gpu_types.get(node), shards.get(node, 0) * gpus
             gres = f" Gres=gpu:{f'{kind}:' if kind else ''}{gpus}" + f",shard:{shared}" * bool(shared)
             lines.append(f"NodeName={node} {address} CPUs=8 RealMemory=8000" + gres * bool(gpus))
@@ -236,7 +229,7 @@ def slurm_cluster(*, accounting=True, min_job_age=300, shards=None, gpu_types=No
         # pytest's own folders are too deep for the path of a Unix socket.
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-", ignore_cleanup_errors=True))
         cluster = Cluster(Path(folder), stack)
-        accounting_port = cluster._new_port() if accounting else None
+        accounting_port = free_port() if accounting else None
         cluster._configure(accounting_port, min_job_age, shards or {}, gpu_types or {}, settings)
         cluster._start_munge()
         if accounting:
