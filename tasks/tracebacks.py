@@ -8,7 +8,9 @@ from prefect.context import FlowRunContext
 from prefect.exceptions import TerminationSignal
 
 from prefect_training.errors import TrainingError
+from prefect_training.tasks.watch import is_being_cancelled
 
+_TERMINATED = "Crash detected! Execution was aborted by a termination signal"
 _shown: WeakSet[TrainingError] = WeakSet()
 
 
@@ -32,6 +34,17 @@ def _shorten(record: logging.LogRecord) -> bool:
     return first
 
 
+def _call_a_cancel_no_crash(record: logging.LogRecord) -> bool:
+    """Cancel ends a deployed run with SIGTERM, which Prefect takes for a crash of the task under way."""
+    context = FlowRunContext.get()
+    run = context and context.flow_run
+    if run and str(record.msg).startswith(_TERMINATED) and is_being_cancelled(run.id):
+        record.levelno, record.levelname = logging.INFO, "INFO"
+        record.msg = "Stopped, as the run was cancelled. Prefect marks such a task Crashed."
+    return True
+
+
 def shorten_our_errors() -> None:
     for name in ("prefect.flow_runs", "prefect.task_runs", "prefect.engine"):
         logging.getLogger(name).addFilter(_shorten)
+        logging.getLogger(name).addFilter(_call_a_cancel_no_crash)

@@ -6,13 +6,13 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from contextvars import copy_context
+from contextvars import Context
 from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.objects import FlowRun, State, StateType
-from prefect.context import FlowRunContext
+from prefect.context import FlowRunContext, get_settings_context
 from prefect.exceptions import Abort, TerminationSignal
 from prefect.settings import temporary_settings
 from prefect.states import Cancelled
@@ -23,6 +23,7 @@ from prefect_training.jobs.failures import RunCancelled
 from prefect_training.jobs.records import Attempt
 from prefect_training.jobs.run import Run
 from prefect_training.tasks.cancelling import note_of, send_note, stop_jobs_of
+from prefect_training.tasks.last_words import last_words
 
 # How `serve` ends its runs on SIGTERM. They are Cancelled, though nobody wished their jobs to stop.
 SHUTDOWN_MESSAGE = "Runner is shutting down."
@@ -73,7 +74,9 @@ class Watch:
         self._look_wanted_since = 0.0
         self._last_look_began = time.monotonic()
         self._exiting = False
-        self._thread = threading.Thread(target=copy_context().run, args=(self._follow,), daemon=True)
+        # The thread gets the run's settings but not its client, which closes when the flow ends.
+        self._settings = get_settings_context().model_copy()
+        self._thread = threading.Thread(target=Context().run, args=(self._follow,), daemon=True)
 
     def meet(self, run: Run, lineage: Lineage, compute: Compute | None) -> None:
         if compute:
@@ -120,6 +123,7 @@ class Watch:
     def _follow(self) -> None:
         try:
             with (
+                self._settings,
                 temporary_settings({"client.max_retries": 0}),
                 get_client(sync_client=True, httpx_settings={"timeout": _ANSWER_SECONDS}) as client,
             ):
@@ -151,20 +155,21 @@ class Watch:
             isinstance(main_thread_signal(), KeyboardInterrupt) or _was_interrupted(own or self._top)
         )
         for run_id in [self._top.id] if ctrl_c else list(self._cancelled):
-            self._stop_unattended_jobs(run_id)
+            self._stop_unattended_jobs(client, run_id)
         self._close_cancelled_runs(client, over)
         return over
 
-    def _stop_unattended_jobs(self, run_id: UUID) -> None:
+    def _stop_unattended_jobs(self, client: SyncPrefectClient, run_id: UUID) -> None:
         """Once, and again whenever a supervisor has left more."""
         if self._stopped_at.get(run_id) == self._leavings or run_id not in self._runs:
             return
-        self._stopped_at[run_id], run = self._leavings, self._runs[run_id]
-        try:
-            stop_jobs_of(run_id, run, list(self._computes.values()), self._attended)
-        except TrainingError as error:
-            # This runs beside the flow, where nobody could catch it.
-            run.log.error(str(error))
+        self._stopped_at[run_id] = self._leavings
+        with last_words(self._runs[run_id], run_id, client) as run:
+            try:
+                stop_jobs_of(run_id, run, list(self._computes.values()), self._attended)
+            except TrainingError as error:
+                # This runs beside the flow, where nobody could catch it.
+                run.log.error(str(error))
 
     def _send_notes(self, client: SyncPrefectClient) -> None:
         # One that does not get through is sent at the next look.
@@ -253,6 +258,16 @@ def watch_over(flow_run: FlowRun, lineage: Lineage, top: FlowRun) -> Watch:
     if on_main_thread and signal.getsignal(_WAKE_SIGNAL) is signal.SIG_DFL:
         signal.signal(_WAKE_SIGNAL, _end_cancelled_flow)
     return watch
+
+
+def is_being_cancelled(flow_run_id: UUID) -> bool:
+    """False for a run that has called none of our tasks."""
+    return any(
+        watch.confirms_cancel(lineage)
+        for watch in list(_watches.values())
+        for lineage in watch._in_process.copy()
+        if lineage[0] == flow_run_id
+    )
 
 
 def main_thread_signal() -> BaseException | None:

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -59,7 +60,9 @@ def test_cancel_under_a_worker_stops_every_job(flow, lab, scenes, cancel):
     lab.run(f"{flow}/sample", folder=str(scenes[flow].folder))
     run = under_way(lab, scenes[flow], flow)
     cancel(run, scenes[flow])
-    assert "Traceback" not in run.log()
+    eventually(lambda: "Cancelling forgotten" in run.log())
+    assert not re.search("Traceback|Crash detected|may still be running", run.log())
+    assert "Logging error" not in (lab.folder / "worker.log").read_text()
 
 
 def test_cancel_stops_the_jobs_that_a_retry_has_not_come_back_to_yet(lab, scenes, cancel):
