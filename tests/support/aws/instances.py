@@ -12,6 +12,8 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from botocore.exceptions import ClientError
+
 from tests.support.processes import BIN, free_port
 
 TOOLKIT = "from sagemaker_training.cli.train import main; main()"
@@ -84,7 +86,8 @@ class Instance:
             "TMPDIR": str(base / "tmp"),
             **job.get("Environment", {}),
         }
-        with suppress(cloud.logs.exceptions.ResourceAlreadyExistsException):
+        # It may exist. botocore makes its narrower classes on first use, and two threads can get two sets.
+        with suppress(ClientError):
             cloud.logs.create_log_group(logGroupName=LOG_GROUP)
         cloud.logs.create_log_stream(logGroupName=LOG_GROUP, logStreamName=self.stream)
         with open(base / "log", "wb") as log:
