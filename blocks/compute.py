@@ -99,6 +99,10 @@ class Compute(Block, ABC):
 
         return Ledger(self.backend().files, name).result()
 
+    def way_to_jobs(self) -> dict[str, Any]:
+        """The fields with which any process finds this block's jobs. Not those that may hold secrets."""
+        return self.model_dump(mode="json", exclude={"setup", "options", "build_args"})
+
     def _backend_for_trials(self) -> Backend:
         return self.backend()
 

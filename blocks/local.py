@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from prefect.settings import get_current_settings
 from pydantic import Field
@@ -50,11 +51,17 @@ class LocalMachine(ShellCompute):
         None, title="GPUs", description="The device ids to share out among jobs. All visible ones if unset."
     )
 
+    def way_to_jobs(self) -> dict[str, Any]:
+        return super().way_to_jobs() | {"work_dir": os.path.abspath(os.path.expanduser(self._work_dir()))}
+
+    def _work_dir(self) -> str:
+        return self.work_dir or str(get_current_settings().home / "training")
+
     def backend(self) -> LocalBackend:
         from prefect_training.local.backend import LocalBackend
 
         backend = LocalBackend(
-            self.work_dir or str(get_current_settings().home / "training"),
+            self._work_dir(),
             python=self.python,
             setup=self.setup,
             max_jobs=self.max_jobs,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -45,6 +46,10 @@ class SlurmCluster(ShellCompute, SlurmSettings):
             if value not in (None, "") and difflib.get_close_matches(name, cls.model_fields, cutoff=0.85):
                 found[name] = value
         return validated(cls, found | fields, str(path))
+
+    def way_to_jobs(self) -> dict[str, Any]:
+        work_dir = self.work_dir if self.host else os.path.abspath(os.path.expanduser(self.work_dir))
+        return super().way_to_jobs() | {"work_dir": work_dir}
 
     def backend(self) -> SlurmBackend:
         from prefect_training.slurm.backend import SlurmBackend

@@ -29,8 +29,7 @@ _MOST_NOTES = 200
 
 
 def note_of(compute: Compute) -> str:
-    """Enough to reach its jobs. Set-up lines are not needed for that, and may hold secrets."""
-    fields = compute.model_dump(mode="json", exclude={"setup"})
+    fields = compute.way_to_jobs()
     saved = {"_block_document_id": str(compute._block_document_id)} if compute._block_document_id else {}
     return json.dumps(fields | saved | {"block_type_slug": compute.get_block_type_slug()}, sort_keys=True)
 

@@ -1,6 +1,7 @@
 """`prefect-training jobs`: works from the records on the compute, so it also finds jobs whose run is gone."""
 
 import json
+import re
 import sys
 import time
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from prefect_training.tasks.command_line import explained_server_errors, run_com
 from prefect_training.tasks.temporary_server import read_compute, temporary_server
 
 _ENDED_JOBS_SHOWN = 20
+_RUN_ID = re.compile(r"[0-9a-f-]{36}")
 
 Flag = Annotated[bool, Parameter(negative=())]
 app = App(name="prefect-training jobs", help="List jobs, read their logs or cancel them.", version_flags=[])
@@ -137,7 +139,10 @@ def _has_ended(status: JobStatus | None) -> bool:
 
 
 def _in_scope(backend: Backend, key: str | None) -> list[Attempt]:
-    attempts = [attempt for attempt in all_latest_attempts(backend.files) if key in (None, attempt.scope)]
+    of_run = stopping.recorded_jobs(backend.files, key) if key and _RUN_ID.fullmatch(key) else {}
+    attempts = [
+        at for at in all_latest_attempts(backend.files) if key in (None, at.scope) or at.folder in of_run
+    ]
     if key is not None and not attempts:
         raise InvalidInput(f"No job in {backend.files.root} has the key {key!r}. Check it, and --compute.")
     return attempts

@@ -83,8 +83,12 @@ class Watch:
             self._computes[note := note_of(compute)] = compute
         for run_id in lineage:
             self._runs.setdefault(run_id, run)
-            if compute:
-                self._notes_sent.setdefault((run_id, note), False)
+            if compute and (run_id, note) not in self._notes_sent:
+                with self._news:
+                    self._notes_sent[run_id, note] = False
+                    # So that the server has it before a kill can come between.
+                    self._look_wanted_since = time.monotonic()
+                    self._news.notify_all()
 
     def attend(self, attempts: Sequence[Attempt]) -> None:
         self._attended.update([attempt.folder for attempt in attempts])

@@ -5,10 +5,20 @@ from prefect import flow, task, unmapped
 from prefect.client.orchestration import get_client
 
 from prefect_training import InvalidInput, JobFailed, JobState, Training, TransientError
-from prefect_training.blocks import LocalMachine
+from prefect_training.blocks import LocalMachine, SageMaker, SlurmCluster
 from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.local.backend import LocalBackend
-from prefect_training.tasks import cancel_job, cancel_run, run_job, run_jobs, submit_job, train, wait_for_job
+from prefect_training.tasks import (
+    cancel_job,
+    cancel_run,
+    jobs_command,
+    run_job,
+    run_jobs,
+    submit_job,
+    train,
+    wait_for_job,
+)
+from prefect_training.tasks.cancelling import note_of
 from tests.support.processes import eventually
 
 pytestmark = [pytest.mark.usefixtures("prefect_server"), pytest.mark.xdist_group("prefect")]
@@ -117,15 +127,29 @@ def test_an_archive_in_a_channel_reaches_the_script_unpacked(compute, tmp_path):
     assert train(training, compute=compute).metrics == {"n": 1}
 
 
-def test_cancel_run_stops_what_a_finished_run_left_and_the_server_holds_no_set_up_line(tmp_path, counter):
-    machine = LocalMachine(work_dir=tmp_path / "work", setup=["export TOKEN=s3cr3t"])
+def test_cancel_run_stops_what_a_finished_run_left_from_any_folder(tmp_path, counter, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    machine = LocalMachine(work_dir="work", setup=["export TOKEN=s3cr3t"])
+    backend = machine.backend()
     state = flow(lambda: submit_job(counter.waiting_job(), compute=machine, key="kept"))(return_state=True)
     run_id, attempt = state.state_details.flow_run_id, state.result().attempt
     with get_client(sync_client=True) as client:
         (note,) = eventually(lambda: client.filter_flow_run_input(run_id, "training-", 9, set()))
     assert "s3cr3t" not in note.value
+    monkeypatch.setattr(jobs_command, "read_compute", lambda name: machine)
+    jobs_command.list_jobs(key=str(run_id))
+    assert attempt.job_name in capsys.readouterr().out
+    monkeypatch.chdir(tmp_path.parent)
     assert cancel_run(f" {run_id}\n") == [attempt.job_name]
-    eventually(lambda: machine.backend().poll([attempt])[0].state is JobState.CANCELLED)
+    eventually(lambda: backend.poll([attempt])[0].state is JobState.CANCELLED)
+
+
+def test_the_server_is_told_no_field_that_may_hold_a_secret():
+    cluster = SlurmCluster(work_dir="jobs", host="login", options={"export": "ALL,TOKEN=s3cr3t"})
+    role = "arn:aws:iam::123456789012:role/training"
+    aws = SageMaker(role_arn=role, output_uri="s3://bucket/work", build_args={"TOKEN": "s3cr3t"})
+    assert '"work_dir": "jobs"' in note_of(cluster)
+    assert "s3cr3t" not in note_of(cluster) + note_of(aws)
 
 
 @pytest.mark.parametrize("run_id", ["brave-otter", "00000000-0000-0000-0000-000000000000"])

@@ -26,13 +26,18 @@ def record_jobs(files: Files, run_ids: Sequence[str], attempts: Sequence[Attempt
     _RunJobs.publish(files, dict.fromkeys(places, _RunJobs(attempts=numbers)))
 
 
-def living_jobs(backend: Backend, run_id: str, sparing: Collection[str] = ()) -> list[Attempt]:
-    """The run's jobs that have not ended, other than those whose folders are in `sparing`."""
-    files, folder = backend.files, f"{backend.files.root}/runs/{run_id}"
-    met: dict[str, int] = {}
+def recorded_jobs(files: Files, run_id: str) -> dict[str, int]:
+    """The folders of a run's jobs, each with the last attempt that the run met."""
+    folder, met = f"{files.root}/runs/{run_id}", dict[str, int]()
     names = [name for name in files.names(folder) if name.endswith(".json")]
     for record in filter(None, _RunJobs.read(files, [f"{folder}/{name}" for name in names])):
         met |= {job: max(number, met.get(job, 0)) for job, number in record.attempts.items()}
+    return met
+
+
+def living_jobs(backend: Backend, run_id: str, sparing: Collection[str] = ()) -> list[Attempt]:
+    """The run's jobs that have not ended, other than those whose folders are in `sparing`."""
+    files, met = backend.files, recorded_jobs(backend.files, run_id)
     latest = latest_attempts(files, [job for job in met if job not in sparing])
     # An attempt that continues none of ours was begun by another run with the same key.
     own = [at for job, at in latest.items() if at.number - len(at.retried) <= met[job]]
