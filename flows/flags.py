@@ -1,7 +1,6 @@
 """Flags that several flows' commands share, for parameters that no single flag can hold."""
 
 import json
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated
@@ -12,7 +11,7 @@ from pydantic import JsonValue
 from prefect_training.cli.flow_command import Arguments, Translator
 from prefect_training.errors import InvalidInput
 from prefect_training.flows.configs import read_config
-from prefect_training.flows.inputs import parse_data
+from prefect_training.flows.inputs import LAST_ZERO, parse_data
 from prefect_training.jobs.config import validated
 from prefect_training.jobs.resources import Resources
 from prefect_training.training.description import Training
@@ -63,7 +62,7 @@ def parse_setting(setting: str, known: dict[str, JsonValue] | None = None) -> tu
     if not equals:
         raise InvalidInput(f"--set {setting} has no value. Write it as NAME=VALUE, such as lr=0.01.")
     # As a number, 12.10 would lose its zero. If the config does not say, it is a version, but not 0.10.
-    if re.fullmatch(r"\d+\.\d+0", text):
+    if LAST_ZERO.fullmatch(text):
         own = (known or {}).get(name.strip())
         if isinstance(own, str) or (own is None and float(text) >= 1):
             return name.strip(), text

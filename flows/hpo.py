@@ -65,7 +65,7 @@ def hpo(
     inputs = Inputs(tuning.training, data, block, check_coco)
     inputs.go_on_with_shapes(tuning, key)
     if dry_run:
-        show_plan(plan(tuning, inputs, key))
+        show_plan(plan(tuning, inputs, block, key))
         return None
     inputs.check(tuning)
     folder = begin("hpo", key, output, block)
@@ -123,7 +123,8 @@ def outcome(result: TuningResult, model: Model | None, folder: Path) -> dict[str
     }
 
 
-def plan(tuning: Tuning, inputs: Inputs, key: str | None) -> str:
+def plan(tuning: Tuning, data: Data | Inputs, compute: Compute, key: str | None) -> str:
+    inputs = Inputs.of(tuning.training, data, compute)
     tuning, compute = inputs.planned(tuning), inputs.planner
     choices = describe_choices(tuning) | {
         "Data": inputs.describe(),

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from prefect.settings import get_current_settings
 from pydantic import Field
@@ -16,6 +16,7 @@ from prefect_training.blocks.compute import Compute
 from prefect_training.coco.dataset import CocoDataset, Dataset
 from prefect_training.coco.forecast import Forecast
 from prefect_training.errors import InvalidInput
+from prefect_training.jobs.backend import Backend
 from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.identity import identify, label
 from prefect_training.tasks.data import plan_data, prepare_data
@@ -25,6 +26,7 @@ from prefect_training.tuning.description import Tuning
 
 EXAMPLE = Path(prefect_training.__file__).parent / "example"
 SYNTHETIC = "The data is synthetic: drawn shapes in COCO's format. Pass --data to use your own."
+LAST_ZERO = re.compile(r"\d+\.\d+0")
 
 Data = Annotated[
     str | dict[str, str] | None,
@@ -81,18 +83,47 @@ class Inputs:
             raise InvalidInput("--check-coco has no data to check. Pass --data, or leave it out.")
         self._datasets: dict[str, Dataset] = {}
 
+    @classmethod
+    def of(cls, training: Training, data: "Data | Inputs", compute: Compute) -> "Inputs":
+        return data if isinstance(data, Inputs) else cls(training, data, compute)
+
     def go_on_with_shapes(self, work: Training | Tuning, key: str | None) -> None:
         """Format 1 gave the shapes to any script without data. Work that began so must keep its identity."""
         if self._given or self._own or not (self._training.script and _shapes_path().exists()):
             return
         backend, shapes = self._compute.backend(), str(_shapes_path())
         work = work.on(plan_data(shapes, backend, True).location if self._prepare else shapes)
+        if self._has_begun(work, key):
+            self._synthetic, self._given = True, {self._training.channel: shapes}
+
+    def go_on_with_numbers(
+        self, training: Training, typed: Mapping[str, Any] | None, key: str | None
+    ) -> Training:
+        """Format 1 read `--set x=12.10` as 12.1. A job that began so must keep its identity."""
+        numbers = {
+            n: float(v) for n, v in (typed or {}).items() if isinstance(v, str) and LAST_ZERO.fullmatch(v)
+        }
+        if not numbers or self._has_begun(training, key):
+            return training
+        earlier = training.with_hyperparameters(numbers)
+        if not self._has_begun(earlier, key):
+            return training
+        current_run().log.warning(
+            f"Going on with this key's job, which has {numbers}. For a new one, change the key."
+        )
+        return earlier
+
+    def _has_begun(self, work: Training | Tuning, key: str | None) -> bool:
+        backend, scope = self._compute.backend(), current_run(key).scope
         title = work.title if isinstance(work, Tuning) else work.name
         # On SageMaker a search is one job, named by its title.
-        for kind, begun in (("studies", work), ("jobs", work.model_copy(update={"name": title}))):
-            name = label(title, identify(begun, current_run(key).scope, backend.place))
-            if backend.files.names(f"{backend.files.root}/{kind}/{name}"):
-                self._synthetic, self._given = True, {self._training.channel: shapes}
+        forms = {"studies": work, "jobs": work.model_copy(update={"name": title})}
+        return any(
+            backend.files.names(
+                f"{backend.files.root}/{kind}/{label(title, identify(form, scope, backend.place))}"
+            )
+            for kind, form in forms.items()
+        )
 
     @property
     def note(self) -> str:
@@ -212,6 +243,23 @@ def _check_channels(channels: dict[str, str], training: Training) -> dict[str, s
                 f"data: {other!r} and {name!r} are both $SM_CHANNEL_{name.upper()}. Rename one."
             )
     return channels
+
+
+def describe_data(data: str | None, training: Training) -> str:
+    """For users' own flows, as are the next three. Ours use `Inputs`."""
+    return ", ".join(map(without_secrets, [data] if data else training.data.values())) or SYNTHETIC
+
+
+def choose_data(data: str | None, training: Training) -> tuple[str | None, str]:
+    """The data set to prepare, if any, and a note for the report."""
+    if data or training.data:
+        return data, f"Data: {describe_data(data, training)}"
+    return drawn_shapes(), SYNTHETIC
+
+
+def data_to_plan_with(data: str | None, backend: Backend) -> str | None:
+    """Where the data is going to be."""
+    return plan_data(data, backend, None).location if data else None
 
 
 def drawn_shapes() -> str:

@@ -87,7 +87,7 @@ def pipeline(
     inputs = Inputs(final, data, block, check_coco, prepare_data)
     inputs.go_on_with_shapes(tuning if search else with_findings(final, tuning, PipelineResult(Path())), key)
     if dry_run:
-        show_plan(plan(tuning, final, measurement, inputs, key, search, train_best))
+        show_plan(plan(tuning, final, measurement, inputs, block, key, search, train_best))
         return None
     check_stages(inputs, tuning if search else None, final if train_best else None)
     result = PipelineResult(begin("pipeline", key, output, block))
@@ -101,7 +101,7 @@ def pipeline(
         result.search = run_search(tuning, block, key, result.output / "search", note)
         tasks.report_tuning(result.search, None, result.output / "search", note=note)
     if train_best:
-        final = with_findings(final, tuning, result)
+        final = inputs.go_on_with_numbers(with_findings(final, tuning, result), hyperparameters, key)
         tasks.setup_world(final.resources, compute=block, key=key)
         result.training = tasks.train(final, compute=block, key=key)
         tasks.report_training(result.training, None, result.output / "training", note=note)
@@ -195,15 +195,16 @@ def plan(
     tuning: Tuning,
     final: Training,
     measurement: Measurement | None,
-    inputs: Inputs,
+    data: Data | Inputs,
+    compute: Compute,
     key: str | None,
     search: bool,
     train_best: bool,
 ) -> str:
     stages = {
         "Cluster check": plan_world(measurement.resources) if measurement else "off",
-        "Search": hpo.plan(tuning, inputs, key).partition("\n")[2] if search else "off",
-        "Final training": train.plan(final, inputs, key).partition("\n")[2] if train_best else "off",
+        "Search": hpo.plan(tuning, data, compute, key).partition("\n")[2] if search else "off",
+        "Final training": train.plan(final, data, compute, key).partition("\n")[2] if train_best else "off",
     }
     return "\n\n".join(["Dry run: nothing was started.", *(f"{name}:\n{it}" for name, it in stages.items())])
 

@@ -8,6 +8,7 @@ from prefect import flow
 
 from prefect_training import tasks
 from prefect_training.blocks.choice import ComputeChoice, load_compute
+from prefect_training.blocks.compute import Compute
 from prefect_training.cli.flow_command import flow_command
 from prefect_training.errors import InvalidInput
 from prefect_training.flows.common import (
@@ -80,12 +81,12 @@ def train(
     inputs = Inputs(training, data, block, check_coco)
     inputs.go_on_with_shapes(training, key)
     if dry_run:
-        show_plan(plan(training, inputs, key))
+        show_plan(plan(training, inputs, block, key))
         return None
     inputs.check(training)
     folder = begin("train", key, output, block)
     inputs.prepare(key)
-    training, note = inputs.prepared(training), inputs.note
+    training, note = inputs.go_on_with_numbers(inputs.prepared(training), hyperparameters, key), inputs.note
     world = tasks.setup_world(training.resources, compute=block, prove=prove_world, env=training.env, key=key)
     result = tasks.train(training, compute=block, key=key)
     model = None
@@ -133,7 +134,8 @@ def outcome(result: TrainingResult, model: Model | None, folder: Path) -> dict[s
     }
 
 
-def plan(training: Training, inputs: Inputs, key: str | None) -> str:
+def plan(training: Training, data: Data | Inputs, compute: Compute, key: str | None) -> str:
+    inputs = Inputs.of(training, data, compute)
     training, compute = inputs.planned(training), inputs.planner
     backend = compute.backend()
     choices = {

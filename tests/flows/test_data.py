@@ -96,7 +96,7 @@ def test_channels_of_every_kind_reach_the_script_and_the_dry_run_names_that_very
         "rows": str(folder / "rows.csv"),
         "shards": str(folder / "shards"),
     }
-    plan = train.plan(training, Inputs(training, data, compute), "k")
+    plan = train.plan(training, data, compute, "k")
     assert compute.backend().files.names(compute.backend().files.root) == []
 
     result = train.train(training, data, compute, "out", key="k")
@@ -174,7 +174,7 @@ def test_a_scripts_own_channels_stay_as_written_and_are_checked_on_request(coco,
 
 def test_a_scripts_own_archive_is_planned_where_it_is_unpacked(training, machine, tmp_path):
     own = training.on(pack(tmp_path / "pets.tar", PICTURES))
-    plan = train.plan(own, Inputs(own, None, machine), "k")
+    plan = train.plan(own, None, machine, "k")
     assert Path(train.train(own, compute=machine, key="k").log).with_suffix(".sh").read_text() in plan
 
 

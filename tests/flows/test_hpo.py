@@ -14,6 +14,7 @@ from prefect.client.schemas.filters import ArtifactFilter
 
 from prefect_training.flows.hpo import hpo
 from prefect_training.flows.inputs import drawn_shapes
+from prefect_training.flows.train import train
 from tests.support.processes import eventually, running
 from tests.support.searches import flow_command, started_trials, write_search
 
@@ -93,6 +94,14 @@ def test_the_example_on_real_coco_gives_weights_that_reproduce_their_score(share
     evaluate = ["-m", "prefect_training.example.train", "--data", tmp_path / "coco.tar", "--evaluate"]
     printed = subprocess.check_output([sys.executable, *evaluate, output / "model"], text=True)
     assert float(re.search(r"val_accuracy=(\S+)", printed)[1]) == best.value
+
+
+def test_a_training_that_format_1_began_without_a_last_zero_goes_on_so(tmp_path):
+    given = {"config": str(write_search(tmp_path)), "output": str(tmp_path / "out"), "key": tmp_path.name}
+    began = train(**given, hyperparameters={"lr": 1.5})
+    assert train(**given, hyperparameters={"lr": "1.50"}).job_id == began.job_id
+    assert train(**given, hyperparameters={"lr": "2.50"}).job_id != began.job_id
+    assert len(started_trials(tmp_path)) == 2
 
 
 def test_a_search_that_format_1_began_on_the_shapes_goes_on_with_them(tmp_path):

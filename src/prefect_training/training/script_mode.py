@@ -11,7 +11,9 @@ from typing import Any
 
 from prefect_training.training.arguments import STYLES
 
-arguments = STYLES["sagemaker"].arguments
+
+def arguments(hyperparameters: Mapping[str, Any]) -> list[str]:
+    return STYLES["sagemaker"].arguments(hyperparameters)
 
 
 def _variable(value: object) -> str:
