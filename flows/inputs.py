@@ -100,7 +100,7 @@ class Inputs:
         self, training: Training, typed: Mapping[str, Any] | None, key: str | None
     ) -> Training:
         """Format 1 read `--set x=12.10` as 12.1. A job that began so must keep its identity."""
-        numbers = {
+        numbers: dict[str, Any] = {
             n: float(v) for n, v in (typed or {}).items() if isinstance(v, str) and LAST_ZERO.fullmatch(v)
         }
         if not numbers or self._has_begun(training, key):
