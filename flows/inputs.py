@@ -87,22 +87,23 @@ class Inputs:
     def of(cls, training: Training, data: "Data | Inputs", compute: Compute) -> "Inputs":
         return data if isinstance(data, Inputs) else cls(training, data, compute)
 
-    def go_on_with_shapes(self, work: Training | Tuning, key: str | None) -> None:
+    def go_on_with_shapes(
+        self, work: Training | Tuning, key: str | None, typed: Mapping[str, Any] | None = None
+    ) -> None:
         """Format 1 gave the shapes to any script without data. Work that began so must keep its identity."""
         if self._given or self._own or not (self._training.script and _shapes_path().exists()):
             return
         backend, shapes = self._compute.backend(), str(_shapes_path())
         work = work.on(plan_data(shapes, backend, True).location if self._prepare else shapes)
-        if self._has_begun(work, key):
+        earlier = work.with_hyperparameters(_as_numbers(typed)) if isinstance(work, Training) else work
+        if self._has_begun(work, key) or self._has_begun(earlier, key):
             self._synthetic, self._given = True, {self._training.channel: shapes}
 
     def go_on_with_numbers(
         self, training: Training, typed: Mapping[str, Any] | None, key: str | None
     ) -> Training:
         """Format 1 read `--set x=12.10` as 12.1. A job that began so must keep its identity."""
-        numbers: dict[str, Any] = {
-            n: float(v) for n, v in (typed or {}).items() if isinstance(v, str) and LAST_ZERO.fullmatch(v)
-        }
+        numbers = _as_numbers(typed)
         if not numbers or self._has_begun(training, key):
             return training
         earlier = training.with_hyperparameters(numbers)
@@ -226,6 +227,10 @@ def _runs_the_example(training: Training) -> bool:
         return False
     script = (training.source_folder() / training.entry()[1]).read_bytes()
     return script == (EXAMPLE / "train.py").read_bytes() or b"prefect_training.example" in script
+
+
+def _as_numbers(typed: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {n: float(v) for n, v in (typed or {}).items() if isinstance(v, str) and LAST_ZERO.fullmatch(v)}
 
 
 def _check_channels(channels: dict[str, str], training: Training) -> dict[str, str]:

@@ -85,7 +85,8 @@ def pipeline(
     final = choose_final(tuning, resources, hyperparameters, search)
     measurement = choose_measurement(final, check_nodes, block) if check_cluster else None
     inputs = Inputs(final, data, block, check_coco, prepare_data)
-    inputs.go_on_with_shapes(tuning if search else with_findings(final, tuning, PipelineResult(Path())), key)
+    first = tuning if search else with_findings(final, tuning, PipelineResult(Path()))
+    inputs.go_on_with_shapes(first, key, hyperparameters)
     if dry_run:
         show_plan(plan(tuning, final, measurement, inputs, block, key, search, train_best))
         return None

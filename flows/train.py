@@ -79,7 +79,7 @@ def train(
     training = choose_training(training, config, resources, hyperparameters).leaving_out(output)
     block = load_compute(compute)
     inputs = Inputs(training, data, block, check_coco)
-    inputs.go_on_with_shapes(training, key)
+    inputs.go_on_with_shapes(training, key, hyperparameters)
     if dry_run:
         show_plan(plan(training, inputs, block, key))
         return None

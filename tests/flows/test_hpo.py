@@ -96,9 +96,10 @@ def test_the_example_on_real_coco_gives_weights_that_reproduce_their_score(share
     assert float(re.search(r"val_accuracy=(\S+)", printed)[1]) == best.value
 
 
-def test_a_training_that_format_1_began_without_a_last_zero_goes_on_so(tmp_path):
+@pytest.mark.parametrize("on_shapes", [False, True])
+def test_a_training_that_format_1_began_without_a_last_zero_goes_on_so(tmp_path, on_shapes):
     given = {"config": str(write_search(tmp_path)), "output": str(tmp_path / "out"), "key": tmp_path.name}
-    began = train(**given, hyperparameters={"lr": 1.5})
+    began = train(**given, data=drawn_shapes() if on_shapes else None, hyperparameters={"lr": 1.5})
     assert train(**given, hyperparameters={"lr": "1.50"}).job_id == began.job_id
     assert train(**given, hyperparameters={"lr": "2.50"}).job_id != began.job_id
     assert len(started_trials(tmp_path)) == 2
