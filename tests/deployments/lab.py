@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import psutil
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter, LogFilter
+from prefect.events.worker import EventsWorker
 from prefect.settings import temporary_settings
 from prefect.states import AwaitingRetry, Cancelling
 
@@ -76,8 +77,15 @@ class Lab:
             os.environ.clear()
             os.environ.update(before)
 
+    @contextmanager
     def connected(self):
-        return temporary_settings({"api.url": self.url})
+        # A process has one events worker, which keeps to the server that it first saw.
+        EventsWorker.drain_all(at_exit=False)
+        try:
+            with temporary_settings({"api.url": self.url}):
+                yield
+        finally:
+            EventsWorker.drain_all(at_exit=False)
 
     def command(self, *arguments):
         with self.connected():
