@@ -31,8 +31,8 @@ def test_a_wait_rides_out_drops_and_an_outage(slurm, login_node, backend, counte
         login_node.stop()
         try:
             eventually(lambda: "Cannot reach 127.0.0.1 over SSH" in caplog.text)
-            counter.release()
         finally:
+            counter.release()
             login_node.start()
         assert waiter.result()[0].attempt == 1
     assert counter.runs() == 1

@@ -58,7 +58,12 @@ class LoginNode:
 
     def stop(self):
         if self._sshd.poll() is None:
+            # Paused first, or a client could log in again and keep a session that outlives the listener.
+            listener = psutil.Process(self._sshd.pid)
+            listener.suspend()
+            eventually(lambda: listener.status() == psutil.STATUS_STOPPED)
             self.drop_connections()
+            listener.kill()
         self._stack.close()
 
     def _listens(self):
