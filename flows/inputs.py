@@ -95,8 +95,10 @@ class Inputs:
             return
         backend, shapes = self._compute.backend(), str(_shapes_path())
         work = work.on(plan_data(shapes, backend, True).location if self._prepare else shapes)
-        earlier = work.with_hyperparameters(_as_numbers(typed)) if isinstance(work, Training) else work
-        if self._has_begun(work, key) or self._has_begun(earlier, key):
+        forms = [work]
+        if isinstance(work, Training) and (numbers := _as_numbers(typed)):
+            forms.append(work.with_hyperparameters(numbers))
+        if any(self._has_begun(form, key) for form in forms):
             self._synthetic, self._given = True, {self._training.channel: shapes}
 
     def go_on_with_numbers(
