@@ -130,3 +130,18 @@ def test_a_plain_torchrun_joins_the_nodes():
     (status, log), (other, _) = map(finish, on_nodes([1, 1], "--program", "--once", "torchrun", *PROBE[1:]))
     assert (status, other) == (0, 0), log
     assert [report["launcher"] for report in probed(log)] == ["torchrun"] * 2
+
+
+@pytest.mark.parametrize(
+    ("last_words", "is_advised"),
+    [("terminate called without an active exception", True), ("double free or corruption", False)],
+)
+def test_an_abort_at_shutdown_fails_and_names_the_way_round(script, last_words, is_advised):
+    entry = script(f"""
+        if rank == 1:
+            print({last_words!r}, file=sys.stderr)
+            os.abort()
+    """)
+    status, log = run(*LAUNCH, "--program", "--processes", 2, "python", entry)
+    assert status == 128 + signal.SIGABRT
+    assert ("atexit.register(time.sleep" in log) == is_advised

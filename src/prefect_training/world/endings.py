@@ -20,6 +20,7 @@ _ECHO = re.compile(
     r"|NCCL communicator was aborted|Watchdog caught collective operation timeout",
     re.IGNORECASE,
 )
+_BUSY_THREAD = "terminate called without an active exception"
 _TRACEBACK = "Traceback (most recent call last):"
 _QUOTED_LINES = 15
 _LONGEST_TRACEBACK = 100
@@ -57,6 +58,11 @@ class Ending(NamedTuple):
             how = f"was killed by signal {-self.status} ({signal.strsignal(-self.status)})"
         if self.status == -signal.SIGKILL:
             how += ", which often means that memory ran out"
+        if self.status == -signal.SIGABRT and self.text.endswith(_BUSY_THREAD):
+            how += (
+                ", which often means that Python shut down while a thread of torch was busy. "
+                "If the script had finished, add atexit.register(time.sleep, 0.05) to it"
+            )
         if self.kind == ECHO:
             how = "lost contact with another rank, which may have hung or left early"
         who = f"{self.rank} on {self.host}"
