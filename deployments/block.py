@@ -6,11 +6,11 @@ from typing import Any
 
 from prefect_training.blocks import Compute, SlurmCluster
 from prefect_training.blocks.choice import compute_kinds
+from prefect_training.cli.command_line import explained_server_errors, run_command
+from prefect_training.cli.temporary_server import temporary_server
 from prefect_training.errors import InvalidInput
 from prefect_training.jobs.config import read_yaml, validated
 from prefect_training.jobs.description import field_name
-from prefect_training.tasks.command_line import explained_server_errors, run_command
-from prefect_training.tasks.temporary_server import temporary_server
 
 
 def command(name: str, /, *fields: str, file: str | None = None, overwrite: bool = False) -> None:

@@ -8,10 +8,10 @@ from prefect.exceptions import ObjectNotFound
 from prefect.workers.process import ProcessWorker
 from pydantic import ValidationError
 
+from prefect_training.cli.command_line import run_command
 from prefect_training.deployments import automations, catalogue
 from prefect_training.deployments.server import connected, prepare
 from prefect_training.errors import InvalidInput
-from prefect_training.tasks.command_line import run_command
 
 
 def command(

@@ -12,10 +12,10 @@ from prefect.deployments.runner import RunnerDeployment
 from prefect.runner import Runner
 from prefect.settings import get_current_settings
 
+from prefect_training.cli.command_line import run_command
 from prefect_training.deployments import automations, catalogue
 from prefect_training.deployments.server import connected, local_server, prepare
 from prefect_training.errors import InvalidInput
-from prefect_training.tasks.command_line import run_command
 
 _DEFAULT_PORT = 4200
 _POLL_SECONDS = 2

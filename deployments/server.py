@@ -17,9 +17,9 @@ from prefect.settings import get_current_settings, temporary_settings
 
 from prefect_training import blocks
 from prefect_training.blocks.choice import compute_kinds, load_compute
+from prefect_training.cli.command_line import explained_server_errors
 from prefect_training.deployments import automations
 from prefect_training.errors import InvalidInput, TrainingError
-from prefect_training.tasks.command_line import explained_server_errors
 
 _START_SECONDS = 300
 

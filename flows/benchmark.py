@@ -15,6 +15,7 @@ from prefect_training.benchmarks.reading import listed
 from prefect_training.benchmarks.verdict import THRESHOLD, Verdict, check_threshold
 from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
+from prefect_training.cli.command_line import run_command
 from prefect_training.cli.flow_command import Arguments, flow_command
 from prefect_training.errors import InvalidInput
 from prefect_training.flows.common import DryRun, Key, Output, begin, show_plan, summarise
@@ -25,7 +26,6 @@ from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.identity import digest
 from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.tasks import compare_benchmarks, load_benchmarks, measure_cluster, plot_benchmarks
-from prefect_training.tasks.command_line import run_command
 from prefect_training.tasks.runs import current_run
 
 What = Annotated[

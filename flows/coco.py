@@ -12,6 +12,7 @@ from prefect_training.archive.sources import is_remote, without_secrets
 from prefect_training.archive.unpack import DEFAULT_LIMITS
 from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
+from prefect_training.cli.command_line import run_command
 from prefect_training.cli.flow_command import Arguments, flow_command
 from prefect_training.coco.dataset import CocoDataset
 from prefect_training.errors import InvalidInput
@@ -23,7 +24,6 @@ from prefect_training.jobs.config import validated
 from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.resources import Resources
 from prefect_training.tasks.coco import plan_request, prepare_coco
-from prefect_training.tasks.command_line import run_command
 
 Data = Annotated[
     str | list[str] | None,

@@ -8,6 +8,7 @@ from prefect import flow
 
 from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
+from prefect_training.cli.command_line import run_command
 from prefect_training.cli.flow_command import flow_command
 from prefect_training.errors import InvalidInput
 from prefect_training.flows.common import (
@@ -27,7 +28,6 @@ from prefect_training.flows.naming import named_after
 from prefect_training.jobs.config import located_in, validated
 from prefect_training.jobs.forms import form_field
 from prefect_training.tasks import download_best_model, report_tuning, tune
-from prefect_training.tasks.command_line import run_command
 from prefect_training.tasks.runs import current_run
 from prefect_training.training.model import Model, NoModel
 from prefect_training.tuning.description import Tuning

@@ -9,6 +9,7 @@ from prefect import flow
 
 from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
+from prefect_training.cli.command_line import run_command
 from prefect_training.cli.flow_command import Arguments, flow_command
 from prefect_training.errors import InvalidInput
 from prefect_training.flows.common import (
@@ -30,7 +31,6 @@ from prefect_training.jobs.resources import Resources
 from prefect_training.jobs.states import JobResult
 from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.tasks import run_job
-from prefect_training.tasks.command_line import run_command
 from prefect_training.tasks.runs import current_run
 
 Described = Annotated[

@@ -11,6 +11,7 @@ from prefect_training.benchmarks.measurement import Measurement
 from prefect_training.benchmarks.verdict import Verdict
 from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
+from prefect_training.cli.command_line import run_command
 from prefect_training.cli.flow_command import flow_command
 from prefect_training.flows import hpo, train
 from prefect_training.flows.common import DryRun, Key, Output, begin, show_plan, summarise
@@ -21,7 +22,6 @@ from prefect_training.jobs.config import validated
 from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.identity import digest, identify
 from prefect_training.jobs.resources import Resources
-from prefect_training.tasks.command_line import run_command
 from prefect_training.tasks.pipeline_report import PipelineResult, report_pipeline
 from prefect_training.tasks.runs import current_run
 from prefect_training.tasks.world import plan_world

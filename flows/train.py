@@ -9,6 +9,7 @@ from prefect import flow
 from prefect_training import tasks
 from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
+from prefect_training.cli.command_line import run_command
 from prefect_training.cli.flow_command import flow_command
 from prefect_training.errors import InvalidInput
 from prefect_training.flows.common import (
@@ -31,7 +32,6 @@ from prefect_training.jobs.config import located_in, validated
 from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.resources import Resources
 from prefect_training.jobs.supervisor import Supervisor
-from prefect_training.tasks.command_line import run_command
 from prefect_training.tasks.runs import current_run
 from prefect_training.tasks.world import plan_world
 from prefect_training.training.description import Training

@@ -3,10 +3,10 @@ from typing import Annotated
 from prefect import flow
 
 from prefect_training.blocks.choice import ComputeChoice
+from prefect_training.cli.command_line import run_command
 from prefect_training.cli.flow_command import flow_command
 from prefect_training.flows.common import DryRun, Key
 from prefect_training.jobs.forms import form_field
-from prefect_training.tasks.command_line import run_command
 
 Depth = Annotated[int | None, form_field(title="Depth", description="In layers.")]
 

@@ -7,11 +7,11 @@ from prefect.client.orchestration import get_client
 from prefect_training import InvalidInput, JobFailed, JobState, Training, TransientError
 from prefect_training.blocks import LocalMachine, SageMaker, SlurmCluster
 from prefect_training.blocks.choice import ComputeChoice, load_compute
+from prefect_training.cli import jobs_command
 from prefect_training.local.backend import LocalBackend
 from prefect_training.tasks import (
     cancel_job,
     cancel_run,
-    jobs_command,
     run_job,
     run_jobs,
     submit_job,

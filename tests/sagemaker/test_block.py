@@ -6,8 +6,8 @@ import pytest
 from prefect_training import InvalidInput
 from prefect_training.blocks import LocalMachine, SageMaker
 from prefect_training.blocks.choice import load_compute
+from prefect_training.cli.jobs_command import main as jobs
 from prefect_training.jobs.run import Run
-from prefect_training.tasks.jobs_command import main as jobs
 from tests.support.aws.server import ROLE
 from tests.support.processes import eventually
 

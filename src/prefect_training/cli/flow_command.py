@@ -16,9 +16,9 @@ from prefect import Flow
 from prefect.context import FlowRunContext
 from pydantic.fields import FieldInfo
 
+from prefect_training.cli.temporary_server import needs_temporary_server, read_compute, temporary_server
 from prefect_training.tasks.console import quiet_console
 from prefect_training.tasks.runs import current_run
-from prefect_training.tasks.temporary_server import needs_temporary_server, read_compute, temporary_server
 
 Arguments = dict[str, Any]
 # For a parameter that no single flag can hold. It takes the flow's arguments so far, then flags of its own,
