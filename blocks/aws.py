@@ -37,6 +37,8 @@ class SageMaker(Compute, Settings):
         ```
     """
 
+    runs_own_searches = True
+
     _block_type_name = "SageMaker"
     _block_type_slug = "sagemaker"
     # The logo of prefect-aws's blocks.

@@ -37,6 +37,8 @@ class Compute(Block, ABC):
 
     # Fields that lead the block's form. The rest follow as they were declared.
     first_in_form: ClassVar[tuple[str, ...]] = ()
+    # Whether searches go to a service of its own, and not to our Study.
+    runs_own_searches: ClassVar[bool] = False
     _awaited: dict[str, str] = PrivateAttr(default_factory=dict)
 
     @classmethod

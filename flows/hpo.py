@@ -31,6 +31,7 @@ from prefect_training.tasks import download_best_model, report_tuning, tune
 from prefect_training.tasks.runs import current_run
 from prefect_training.training.model import Model, NoModel
 from prefect_training.tuning.description import Tuning
+from prefect_training.tuning.keys import began_otherwise
 from prefect_training.tuning.result import TuningFailed, TuningResult
 from prefect_training.tuning.wording import count_trials, describe_best, describe_choices
 
@@ -46,6 +47,16 @@ Config = Annotated[
 MaxTrials = Annotated[
     int | None, form_field(title="Trials", description="Overrides the search's own budget.")
 ]
+LearnFrom = Annotated[
+    str | None,
+    form_field(
+        title="Learn from", description="An earlier search's key. Its trials that still fit are kept."
+    ),
+]
+RetryFailed = Annotated[
+    bool,
+    form_field(title="Retry failed trials", description="After a fix: run this key's failed trials again."),
+]
 
 
 @flow(name="hpo", flow_run_name=named_after("tune", "tuning", "config", otherwise="the example"))
@@ -59,9 +70,19 @@ def hpo(
     key: Key = None,
     dry_run: DryRun = False,
     check_coco: CheckCoco = None,
+    learn_from: LearnFrom = None,
+    retry_failed: RetryFailed = False,
 ) -> TuningResult | None:
     """Prepare the data, tune a script on it, fetch the best model and plot the results."""
+    is_example = not (tuning or config)
     tuning, block = choose_tuning(tuning, config, max_trials, output), load_compute(compute)
+    tuning = tuning.model_copy(
+        update={
+            "learn_from": learn_from or tuning.learn_from,
+            "retry_failed": retry_failed or tuning.retry_failed,
+        }
+    )
+    tuning = example_on(block, tuning, key) if is_example else tuning
     inputs = Inputs(tuning.training, data, block, check_coco)
     inputs.go_on_with_shapes(tuning, key)
     if dry_run:
@@ -99,6 +120,14 @@ def choose_tuning(
     tuning = validated(Tuning, dict(tuning) | changes, "The search")
     tuning.training.entry()
     return tuning
+
+
+def example_on(compute: Compute, example: Tuning, key: str | None) -> Tuning:
+    """It is Bayesian where there is no asha, and where format 1 began it so."""
+    files, scope = compute.backend().files, current_run(key).scope
+    if compute.runs_own_searches or began_otherwise(files, scope, example):
+        return example.model_copy(update={"strategy": "bayesian"})
+    return example
 
 
 def tune_or_report(

@@ -81,7 +81,9 @@ def pipeline(
     check_coco: CheckCoco = None,
 ) -> PipelineResult | None:
     """Check the cluster, prepare data, tune, train the best parameters, fetch the model and report."""
+    is_example = not (tuning or config)
     tuning, block = hpo.choose_tuning(tuning, config, max_trials, output), load_compute(compute)
+    tuning = hpo.example_on(block, tuning, key) if is_example else tuning
     final = choose_final(tuning, resources, hyperparameters, search)
     measurement = choose_measurement(final, check_nodes, block) if check_cluster else None
     inputs = Inputs(final, data, block, check_coco, prepare_data)

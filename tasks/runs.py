@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from uuid import UUID, uuid4
 
 import httpx
@@ -65,7 +65,8 @@ def current_run(key: str | None = None, compute: Compute | None = None) -> Run:
     flow_context, task_context = FlowRunContext.get(), TaskRunContext.get()
     if not (flow_context and flow_context.flow_run):
         execution = str(task_context.task_run.id if task_context else uuid4())
-        return _RunWithoutFlow(key or execution, execution, get_logger("prefect_training"))
+        log = get_logger("prefect_training")
+        return _RunWithoutFlow(key or execution, execution, log, searches=set() if key else None)
     flow_run = flow_context.flow_run
     execution = f"{flow_run.id}/{flow_run.run_count}"
     runs = [flow_run, *_callers(flow_run.parent_task_run_id, execution)]
@@ -74,8 +75,14 @@ def current_run(key: str | None = None, compute: Compute | None = None) -> Run:
     lineage = tuple(run.id for run in runs[: top + 1])
     watch = watch_over(flow_run, lineage, runs[top])
     run = PrefectRun(key or str(runs[-1].id), execution, get_run_logger(), watch=watch, lineage=lineage)
+    run.searches = _searches_of(runs[-1].id, runs[-1].run_count) if key else None
     watch.meet(run, lineage, compute)
     return run
+
+
+@cache
+def _searches_of(top_run_id: UUID, run_count: int) -> set[str]:
+    return set()
 
 
 @lru_cache(maxsize=1024)

@@ -46,7 +46,9 @@ class _Progress:
         self._failures: list[Trial] = []
 
     def __call__(self, result: TuningResult) -> None:
-        ended = [trial for trial in result.trials if trial.state != "running"]
+        own = [trial for trial in result.trials if not trial.learned_from]
+        self._budget = result.budget - len(result.trials) + len(own) if result.budget else self._budget
+        ended = [trial for trial in own if trial.state != "running"]
         if not (new := [trial for trial in ended if trial.number not in self._told]):
             return
         self._told |= {trial.number for trial in new}

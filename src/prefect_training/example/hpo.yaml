@@ -11,6 +11,7 @@ space:
   optimizer: [adam, sgd]
 objective: val_accuracy
 direction: maximize
+strategy: asha
 max_trials: 10
 max_parallel: 2
 seed: 0

@@ -30,8 +30,13 @@ def first_attempt(
 
 class Attempts:
     def __init__(
-        self, backend: Backend, run: Run, is_useful: Callable[[Attempt], bool] = lambda attempt: True
+        self,
+        backend: Backend,
+        run: Run,
+        is_useful: Callable[[Attempt], bool] = lambda attempt: True,
+        keeps_old_checkpoints: bool = True,
     ) -> None:
+        self._keeps_old_checkpoints = keeps_old_checkpoints
         self._is_useful = is_useful
         self._backend = backend
         self._run = run
@@ -62,7 +67,13 @@ class Attempts:
             fresh = first_attempt(
                 self._backend, job.work, job.attempt.identity, job.attempt.scope, job.fingerprint
             )
-            following[job] = fresh.model_copy(update={"number": job.attempt.number + 1, "retried": endings})
+            number, since = job.attempt.number + 1, job.attempt.checkpoints_from
+            if not self._keeps_old_checkpoints:
+                changes = job.fingerprint.changes_since(job.attempt.fingerprint, self._backend.files)
+                since = number if changes and not changes.harmless else since
+            following[job] = fresh.model_copy(
+                update={"number": number, "retried": endings, "checkpoints_from": since}
+            )
         self._record(following)
 
     def _record(self, attempts: Mapping[Tracked, Attempt]) -> None:

@@ -35,7 +35,18 @@ def unknown_field(name: str, known: Collection[str]) -> ValueError:
     return ValueError(f"unknown field {name!r}; {hint}")
 
 
-class Description(BaseModel):
+class Lasting(BaseModel):
+    """What an earlier release may have pickled, such as a job's handle or a result, without later fields."""
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        super().__setstate__(state)
+        fresh = self.model_construct(**self.__dict__)
+        self.__dict__.update(fresh.__dict__)
+        if private := fresh.__pydantic_private__:
+            object.__setattr__(self, "__pydantic_private__", private | (self.__pydantic_private__ or {}))
+
+
+class Description(Lasting):
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
     # Fields that can change without making this another piece of work.
@@ -63,14 +74,6 @@ class Description(BaseModel):
             if value is not None:
                 fields[name] = value
         return fields
-
-    def __setstate__(self, state: dict[Any, Any]) -> None:
-        """What an earlier release pickled, such as a job's handle, lacks the later fields."""
-        super().__setstate__(state)
-        fresh = self.model_construct(**self.__dict__)
-        self.__dict__.update(fresh.__dict__)
-        if private := fresh.__pydantic_private__:
-            object.__setattr__(self, "__pydantic_private__", private | (self.__pydantic_private__ or {}))
 
     def as_written(self) -> dict[str, Any]:
         """The fields that make up the identity. Defaults are left out, so a new field changes no identity."""

@@ -45,7 +45,7 @@ class Changes:
     # Ignoring these would make it harmless.
     files: tuple[str, ...] = ()
 
-    def refuse_or_warn(self, finished: str, work: Work, run: Run) -> None:
+    def refuse_or_warn(self, finished: str, work: Work, run: Run, offer: str = "") -> None:
         if not (self.harmless or work.program.retry.reuse_changed):
             retry = "retry" if work is work.program else "training.retry"
             names = json.dumps(self.files[:_NAMED_CHANGES], ensure_ascii=False)
@@ -53,7 +53,7 @@ class Changes:
             raise StaleResult(
                 f"{finished} already finished under the key {run.scope!r}, but since then {self.words}. "
                 "Start afresh with a new key or a new run. To keep the old result, "
-                f"set {retry}.reuse_changed{ignore if self.files else ''}."
+                f"set {retry}.reuse_changed{ignore if self.files else ''}.{offer}"
             )
         run.log.warning(f"{finished} finished earlier and is reused, though since then {self.words}.")
 

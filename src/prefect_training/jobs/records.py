@@ -5,15 +5,16 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field
 
 from prefect_training.errors import TrainingError
+from prefect_training.jobs.description import Lasting
 from prefect_training.jobs.files import Files
 from prefect_training.jobs.identity import digest, label
 from prefect_training.jobs.states import JobState
 
 
-class Record(BaseModel):
+class Record(Lasting):
     """Anything that a later run reads back."""
 
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
@@ -68,6 +69,8 @@ class Attempt(Record):
     # How the attempts before this one ended, as far back as the retry policy counts.
     retried: tuple[JobState, ...] = ()
     created: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    # The first attempt whose checkpoints this one may resume from.
+    checkpoints_from: int = 1
 
     @property
     def job_name(self) -> str:
@@ -76,12 +79,12 @@ class Attempt(Record):
 
     @property
     def checkpoints(self) -> str:
-        return f"{self.folder}/checkpoints"
+        return f"{self.folder}/checkpoints" + f"-{self.checkpoints_from}" * (self.checkpoints_from > 1)
 
     @property
     def continued(self) -> list["Attempt"]:
         """The attempts, oldest first, that the retry policy carried on into this one."""
-        first = self.number - len(self.retried)
+        first = max(self.number - len(self.retried), self.checkpoints_from)
         return [self.model_copy(update={"number": number}) for number in range(first, self.number)]
 
     def path(self, suffix: str) -> str:

@@ -27,6 +27,8 @@ class Run:
     execution: str = field(default_factory=lambda: uuid4().hex)
     log: "logging.Logger | logging.LoggerAdapter[Any]" = field(default=logging.getLogger("prefect_training"))
     clock: Clock = field(default_factory=Clock, kw_only=True)
+    # The searches that this go at the topmost flow has come to. None unless a key was given.
+    searches: set[str] | None = field(default=None, kw_only=True)
 
     def raise_if_stopping(self) -> None:
         """Called often while waiting, as a waiting thread is told of a cancel in no other way."""

@@ -1,5 +1,6 @@
 """Runs each job once on any back end: attaches, submits, waits, retries by cause and cancels."""
 
+import math
 import shlex
 import time
 from collections import defaultdict
@@ -25,6 +26,30 @@ from prefect_training.jobs.work import Work
 _LONGEST_BACKOFF_SECONDS = 30.0
 
 
+class _Backoff:
+    """Ever longer pauses between tries at something that is out of order, and one warning for each cause."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._pause, self._until, self._complaint = 0.0, -math.inf, ""
+
+    @property
+    def seconds_left(self) -> float:
+        return max(0.0, self._until - self._run.clock.seconds())
+
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        try:
+            yield
+            self._pause, self._complaint = 0.0, ""
+        except TransientError as error:
+            self._pause = min(max(1.0, self._pause * 2), _LONGEST_BACKOFF_SECONDS)
+            self._until = self._run.clock.seconds() + self._pause
+            if str(error) != self._complaint:
+                self._run.log.warning(f"{error} Still trying; the jobs are not affected.")
+                self._complaint = str(error)
+
+
 class Supervisor:
     """Looks after the jobs of one task call."""
 
@@ -35,11 +60,14 @@ class Supervisor:
         *,
         narrate: bool = True,
         is_useful: Callable[[Attempt], bool] = lambda attempt: True,
+        keeps_old_checkpoints: bool = True,
     ) -> None:
-        """`is_useful` says whether an attempt that completed left a result that is worth protecting."""
+        """`is_useful` says whether an attempt that completed left a result that is worth protecting.
+        Unless it `keeps_old_checkpoints`, an attempt whose source or inputs have changed starts with none."""
         self.backend = backend
         self.run = run
-        self._attempts = Attempts(backend, run, is_useful)
+        self._attempts = Attempts(backend, run, is_useful, keeps_old_checkpoints)
+        self._submitting = _Backoff(run)
         self._jobs: dict[str, Tracked] = {}
         self._narrator = Narrator(backend, run, self._jobs.values() if narrate else ())
 
@@ -106,28 +134,24 @@ class Supervisor:
     def repeat(self, step: Callable[[], bool], timeout: float | None = None) -> bool:
         """Call `step` at the back end's pace until it is true, riding out outages. False on time-out."""
         deadline = self.run.clock.seconds() + (float("inf") if timeout is None else timeout)
-        backoff, complaint = 0.0, ""
+        backoff = _Backoff(self.run)
         while True:
             started = time.thread_time()
-            try:
+            with backoff.trying():
                 if step():
                     return True
-                backoff, complaint = 0.0, ""
-            except TransientError as error:
-                backoff = min(max(1.0, backoff * 2), _LONGEST_BACKOFF_SECONDS)
-                if str(error) != complaint:
-                    self.run.log.warning(f"{error} Still trying; the jobs are not affected.")
-                    complaint = str(error)
             if (left := deadline - self.run.clock.seconds()) <= 0:
                 return False
             # Watching thousands of jobs must not take the processor from them.
             busy = min(4 * (time.thread_time() - started), 0.25)
-            self.run.sleep(min(max(self.backend.poll_interval, backoff, busy), left))
+            self.run.sleep(min(max(self.backend.poll_interval, backoff.seconds_left, busy), left))
 
     def refresh(self) -> bool:
         """Bring every unfinished job one step on. True when all have their result."""
-        if unsubmitted := self._poll(self._unfinished()):
-            self._submit(unsubmitted)
+        if (unsubmitted := self._poll(self._unfinished())) and not self._submitting.seconds_left:
+            # While a site takes no more jobs, those that it has taken must still be followed.
+            with self._submitting.trying():
+                self._submit(unsubmitted)
             self._poll(unsubmitted)
         ended = {job: job.status for job in self._unfinished() if job.status and job.status.state.ended}
         retried = {}

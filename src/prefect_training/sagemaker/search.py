@@ -6,7 +6,9 @@ from typing import Any
 from prefect_training.errors import InvalidInput
 from prefect_training.jobs.attempts import Attempts
 from prefect_training.jobs.causes import last_error
+from prefect_training.jobs.identity import identify, label
 from prefect_training.jobs.logs import last_lines
+from prefect_training.jobs.records import Attempt, latest_attempts
 from prefect_training.jobs.run import Run
 from prefect_training.jobs.secrets import redact
 from prefect_training.jobs.states import JobState
@@ -21,11 +23,14 @@ from prefect_training.sagemaker.statuses import trial_counts
 from prefect_training.sagemaker.tuning_request import (
     SHORTEST_SEARCH_SECONDS,
     TuningRequest,
+    refuse_what_the_service_lacks,
     time_budget,
     trial_budget,
 )
 from prefect_training.training.metrics import names_seen
 from prefect_training.tuning.description import Tuning
+from prefect_training.tuning.keys import record_opening, refuse_edit
+from prefect_training.tuning.ledger import Ledger
 from prefect_training.tuning.result import Trial, TuningFailed, TuningResult
 from prefect_training.tuning.wording import quote_failures
 
@@ -65,6 +70,8 @@ class _Watch:
 
 class Search:
     def __init__(self, tuning: Tuning | Mapping[str, Any], backend: SageMakerBackend, run: Run) -> None:
+        if isinstance(tuning, Tuning):
+            refuse_what_the_service_lacks(tuning)
         self._work = (
             tuning.model_copy(update={"name": tuning.title})
             if isinstance(tuning, Tuning)
@@ -80,10 +87,12 @@ class Search:
         self._causes: dict[str, str] = {}
 
     def plan(self) -> str:
+        self._claim_key(records=False)
         return self._supervisor.plan(self._work)
 
     def drive(self, on_progress: Callable[[TuningResult], None]) -> TuningResult:
         supervisor = self._supervisor
+        self._claim_key(records=True)
         with supervisor.guard():
             (job,) = supervisor.attach([self._work])
             while True:
@@ -103,6 +112,28 @@ class Search:
             supervisor.write_off([job], "failed" if _state(job) is not JobState.COMPLETED else "rejected")
             raise TuningFailed(redact(fault, self._work.program.env), result)
         return result
+
+    def _claim_key(self, records: bool) -> None:
+        if not isinstance(tuning := self._work, Tuning):
+            return
+        self._backend.check(tuning)
+        identity = identify(tuning, self._run.scope, self._backend.place)
+        ledger = Ledger(self._backend.files, label(tuning.name, identity))
+        # Format 1 began its tuning jobs with no record here.
+        if not tuning_attempt(ledger):
+            refuse_edit(
+                tuning, ledger, self._run, self._holds_work, "It can learn from this one by warm_start."
+            )
+        elif self._run.searches is not None:
+            self._run.searches.add(ledger.id)
+        if records:
+            ledger.open(self._nothing(ledger.id))
+            record_opening(ledger, tuning, identity, self._run, trial_budget(tuning))
+
+    def _holds_work(self, earlier: Ledger) -> bool:
+        if not (attempt := tuning_attempt(earlier)) or not (status := self._backend.poll([attempt])[0]):
+            return False
+        return not status.state.ended or "BestTrainingJob" in (self._backend.last_reply(attempt) or {})
 
     def _step(self, job: Tracked, on_progress: Callable[[TuningResult], None]) -> bool:
         if self._supervisor.refresh():
@@ -206,6 +237,12 @@ class Search:
     def _with_log(self, trial: Trial) -> str:
         lines = last_lines(logs.tail(self._backend.aws, trial.job_id))[-_QUOTED_LINES:]
         return "\n".join([trial.error, *([f"Last lines of {trial.log}:", *lines] if lines else [])])
+
+
+def tuning_attempt(ledger: Ledger) -> Attempt | None:
+    """The latest tuning job of a search that the service drives."""
+    folder = f"{ledger.files.root}/jobs/{ledger.id}"
+    return latest_attempts(ledger.files, [folder]).get(folder)
 
 
 def _state(job: Tracked) -> JobState:

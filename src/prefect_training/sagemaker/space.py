@@ -17,18 +17,16 @@ _MOST_VALUES = 30
 
 
 def combinations(space: Mapping[str, Range]) -> float:
-    return math.prod(
-        math.inf if isinstance(values, Float) else len(values.values) for values in space.values()
-    )
+    return math.prod(values.count or math.inf for values in space.values())
 
 
 def parameter_ranges(space: Mapping[str, Range], *, grid: bool) -> Json:
     ranges: dict[str, list[Json]] = {}
     for name, values in space.items():
         if isinstance(values, Categorical) or (grid and isinstance(values, Integer)):
-            if len(values.values) > _MOST_VALUES:
+            if values.count > _MOST_VALUES:
                 raise InvalidInput(
-                    f"space.{name} has {len(values.values)} values, and SageMaker takes at most "
+                    f"space.{name} has {values.count} values, and SageMaker takes at most "
                     f"{_MOST_VALUES}. List fewer, or search a range with another strategy than grid."
                 )
             kind, entry = "Categorical", {"Values": [json.dumps(value) for value in values.values]}

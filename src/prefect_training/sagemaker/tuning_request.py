@@ -23,6 +23,7 @@ from prefect_training.sagemaker.names import FINGERPRINT_TAG
 from prefect_training.sagemaker.results import History, TuningJob, find_job
 from prefect_training.sagemaker.space import combinations, parameter_ranges
 from prefect_training.tuning.description import Tuning
+from prefect_training.tuning.space import has_step
 
 SHORTEST_SEARCH_SECONDS = 120
 _MOST_PARENTS = 5
@@ -70,6 +71,25 @@ def s3_channels(request: Json) -> Iterator[tuple[str, str]]:
                 yield channel["ChannelName"], uri
 
 
+def refuse_what_the_service_lacks(tuning: Tuning) -> None:
+    stepped = [name for name, values in tuning.space.items() if has_step(values)]
+    conditional = [name for name, values in tuning.space.items() if values.when]
+    lacks = {
+        "strategy: asha": (tuning.strategy == "asha", "Use hyperband or bayesian"),
+        "a list of objectives": (len(tuning.objectives) > 1, "Keep one"),
+        f"step (in space.{', space.'.join(stepped)})": (stepped, "List the values"),
+        f"when (in space.{', space.'.join(conditional)})": (conditional, "Remove the condition"),
+        "first": (tuning.first, "Remove it"),
+        "learn_from": (tuning.learn_from, "Name the earlier tuning job in warm_start"),
+        "retry_failed": (tuning.retry_failed, "Use a new key with warm_start"),
+    }
+    lacking = [f"cannot take {what}. {advice}" for what, (is_asked, advice) in lacks.items() if is_asked]
+    if lacking:
+        raise InvalidInput(
+            f"SageMaker's tuning service {'. It '.join(lacking)}. Or search on Slurm or this machine."
+        )
+
+
 def trial_budget(tuning: Tuning) -> int:
     """No more trials than there are points to try."""
     return int(min(tuning.trial_budget, combinations(tuning.space)))
@@ -95,7 +115,7 @@ def tuning_request(
             Strategy=tuning.strategy.title(),
             StrategyConfig=_strategy_config(tuning),
             HyperParameterTuningJobObjective={
-                "Type": tuning.direction.title(),
+                "Type": str(tuning.direction).title(),
                 "MetricName": tuning.objective,
             },
             ResourceLimits=given(

@@ -19,8 +19,8 @@ class MetricReader:
         self._log = LogReader(backend, attempt)
         # Every value of each metric, in order.
         self.history = self._metrics.history
-        for earlier, ending in zip(attempt.continued, attempt.retried, strict=True):
-            self._read(LogReader(backend, earlier), ending)
+        for earlier in attempt.continued:
+            self._read(LogReader(backend, earlier), attempt.retried[earlier.number - attempt.number])
 
     def read(self, state: JobState) -> None:
         """Take in what is new, the attempt being in this state."""

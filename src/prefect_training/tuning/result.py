@@ -1,17 +1,19 @@
 """What a search found, in the same form on every back end."""
 
+import operator
 from datetime import datetime
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, computed_field
+from pydantic import ConfigDict, Field, JsonValue, computed_field
 
 from prefect_training.errors import TrainingError
+from prefect_training.jobs.description import Lasting
 from prefect_training.jobs.records import Record
 from prefect_training.tuning.description import Direction
 from prefect_training.tuning.space import Range
 
 
-class Trial(BaseModel):
+class Trial(Lasting):
     """`pruned`: ended early for doing badly. `stopped`: ended by the time budget or by a person."""
 
     model_config = ConfigDict(frozen=True)
@@ -33,6 +35,17 @@ class Trial(BaseModel):
     error: str = ""
     # The script's own last error, in one line.
     cause: str = ""
+    # How many values of the objective it printed. None where that is not known.
+    steps: int | None = None
+    # Those values by step, from 1: the finite ones, and of many only an even choice.
+    curve: dict[int, float] = Field(default_factory=dict, repr=False)
+    # The id of the search that ran it, if it was carried over.
+    learned_from: str = ""
+
+    def __eq__(self, other: object) -> bool:
+        """Without the steps and the curve, so that a trial equals what format 1 stored of it."""
+        same: dict[str, object] = {"steps": None, "curve": {}}
+        return isinstance(other, Trial) and vars(self) | same == vars(other) | same
 
     @property
     def fault(self) -> str:
@@ -44,20 +57,53 @@ class TuningResult(Record):
     name: str
     # What `download_best_model` and the compute know this search by.
     id: str
+    # The first of the objectives.
     objective: str
     direction: Direction
+    # The others' values are among each trial's metrics.
+    other_objectives: dict[str, Direction] = Field(default_factory=dict)
     strategy: str
     space: dict[str, Range]
     trials: list[Trial]
+    # While the search goes on: the trials under way.
+    running: list[Trial] = Field(default_factory=list, exclude=True)
+    # How many trials it is to have, those carried over included. None where that is not known.
+    budget: int | None = None
     # The back end's own figures, such as billable hours, by the name shown in the report.
     usage: dict[str, float] = Field(default_factory=dict)
 
     @property
+    def objectives(self) -> dict[str, Direction]:
+        return {self.objective: self.direction, **self.other_objectives}
+
+    @property
     def ranked(self) -> list[Trial]:
-        """The completed trials, best first. The earlier wins a tie."""
-        sign = 1 if self.direction == "minimize" else -1
+        """The completed trials, best first. Other objectives break a tie, and then the earlier wins."""
         scored = [trial for trial in self.trials if trial.state == "completed" and trial.value is not None]
-        return sorted(scored, key=lambda trial: (sign * (trial.value or 0), trial.number))
+        return sorted(scored, key=lambda trial: (self._losses(trial), trial.number))
+
+    @property
+    def pareto_front(self) -> list[Trial]:
+        """The completed trials that no other equals in every objective and beats in one, best first."""
+        front: list[tuple[Trial, list[float]]] = []
+        for trial in self.ranked:
+            own = self._losses(trial)
+            if not any(theirs != own and all(map(operator.le, theirs, own)) for _, theirs in reversed(front)):
+                front.append((trial, own))
+        return [trial for trial, _ in front]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def pareto(self) -> list[int]:
+        """The front as trials' numbers, for result.json. Empty with one objective."""
+        return [trial.number for trial in self.pareto_front] if self.other_objectives else []
+
+    def _losses(self, trial: Trial) -> list[float]:
+        first = trial.value or 0
+        losses = [first if self.direction == "minimize" else -first]
+        for name, direction in self.other_objectives.items():
+            losses.append(trial.metrics[name] if direction == "minimize" else -trial.metrics[name])
+        return losses
 
     @computed_field  # type: ignore[prop-decorator]
     @property

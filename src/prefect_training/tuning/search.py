@@ -1,125 +1,135 @@
-"""Choosing parameters and pruning, with Optuna.
+"""A search's strategy: what to try next, and what to stop. Replaying the ledger rebuilds it."""
 
-The Optuna study lives only in memory. Our own records are the truth, and replaying them rebuilds it.
-"""
+import math
+from collections.abc import Mapping, Sequence
 
-import warnings
-from collections.abc import Sequence
-from typing import Any
-
-import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
-from optuna.trial import TrialState
-from pydantic import JsonValue
+import numpy as np
 
 from prefect_training.jobs.identity import digest
+from prefect_training.tuning.asha import Asha
+from prefect_training.tuning.cube import Cube
 from prefect_training.tuning.description import Tuning
+from prefect_training.tuning.pruners import Hyperband, Median, Pruner
 from prefect_training.tuning.result import Trial
-from prefect_training.tuning.space import Categorical, Float, Integer, Range
-
-# Optuna's own ten would make a typical small budget a purely random search.
-_RANDOM_TRIALS_FIRST = 5
-
-
-def _distribution(values: Range) -> BaseDistribution:
-    if isinstance(values, Categorical):
-        # Positions, so that a value may be anything that JSON holds.
-        return CategoricalDistribution(range(len(values.values)))
-    if isinstance(values, Integer):
-        return IntDistribution(values.low, values.high, log=values.log)
-    return FloatDistribution(values.low, values.high, log=values.log)
-
-
-def _pruner(tuning: Tuning) -> optuna.pruners.BasePruner:
-    if tuning.strategy == "hyperband":
-        return optuna.pruners.HyperbandPruner(
-            min_resource=tuning.min_steps or 1, max_resource=tuning.max_steps or "auto"
-        )
-    if tuning.early_stopping:
-        return optuna.pruners.MedianPruner(n_startup_trials=1)
-    return optuna.pruners.NopPruner()
+from prefect_training.tuning.samplers import Sampler
+from prefect_training.tuning.space import Params, Space, point_key
 
 
 class Search:
-    """Trials must be begun in order, from 0."""
+    """Trials must be begun in order, from 0. Steps are the values of the first objective."""
 
     def __init__(self, tuning: Tuning, identity: str) -> None:
-        self._tuning = tuning
-        self._space = dict(sorted(tuning.space.items()))
-        self._distributions = {name: _distribution(values) for name, values in self._space.items()}
+        self._strategy, self._space = tuning.strategy, Space(tuning.space)
         self._seed = identity if tuning.seed is None else tuning.seed
-        self._trials: dict[int, optuna.Trial] = {}
-        self._steps: dict[int, int] = {}
-        # Optuna announces each study; put back whatever level the user's own studies use.
-        verbosity = optuna.logging.get_verbosity()
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        # Hyperband draws a trial's bracket from the study's name.
-        self._study = optuna.create_study(
-            study_name=str(self._seed), direction=tuning.direction, pruner=_pruner(tuning)
-        )
-        optuna.logging.set_verbosity(verbosity)
+        self._signs = {name: 1 if to == "minimize" else -1 for name, to in tuning.objectives.items()}
+        self._sign, *self._other_signs = self._signs.values()
+        self._sampler = Sampler(self._space, len(self._signs))
+        self._asha = Asha(Cube(self._space), tuning.min_steps or 1) if tuning.strategy == "asha" else None
+        self._uses_tpe = tuning.strategy == "bayesian" or bool(self._asha and self._other_signs)
+        self._pruner: Pruner | None = self._asha
+        if tuning.strategy == "hyperband":
+            self._pruner = Hyperband(str(self._seed), tuning.min_steps or 1, tuning.max_steps)
+        elif tuning.early_stopping:
+            self._pruner = Median()
+        self._first = [self._space.own(given) for given in tuning.first]
+        self._grid = self._space.grid({})
+        self._tried: set[str] = set()
+        self._curves: dict[int, list[float]] = {}
+        # The last step at which each running trial has been judged.
+        self._judged: dict[int, int] = {}
+        # Each trial's latest losses in the objectives after the first.
+        self._other_losses: dict[int, list[float]] = {}
 
     @property
     def prunes(self) -> bool:
-        return self._tuning.strategy == "hyperband" or self._tuning.early_stopping
+        return self._pruner is not None
 
-    def suggest(self, number: int) -> dict[str, JsonValue]:
-        if self._tuning.strategy == "grid":
-            return self.replay(number, self._grid_point(number))
+    def try_first(self, points: Sequence[Params]) -> None:
+        self._first += points
+
+    def suggest(self, number: int) -> Params:
         # A seed for each trial: one for the study would repeat its first suggestions when reopened.
         seed = int(digest([self._seed, number])[:8], 16)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-            self._study.sampler = (
-                optuna.samplers.TPESampler(
-                    seed=seed, n_startup_trials=_RANDOM_TRIALS_FIRST, constant_liar=True
-                )
-                if self._tuning.strategy == "bayesian"
-                else optuna.samplers.RandomSampler(seed=seed)
-            )
-        drawn = self._begin(number)
-        return {
-            name: values.values[drawn[name]] if isinstance(values, Categorical) else drawn[name]
-            for name, values in self._space.items()
-        }
+        fixed = self._first[0] if self._first else {}
+        if self._strategy == "grid":
+            grids = (self._space.grid(fixed) if fixed else (), self._grid)
+            params = next(point for grid in grids for point in grid if point_key(point) not in self._tried)
+        elif self._uses_tpe and not fixed:
+            params = self._sampler.by_tpe(seed)
+        elif self._asha and not fixed:
+            params = self._asha.choose(np.random.default_rng(seed))
+        else:
+            params = self._sampler.at_random(seed, fixed)
+        return self.replay(number, params)
 
-    def replay(self, number: int, params: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        self._study.enqueue_trial(
-            {
-                name: values.position(params[name]) if isinstance(values, Categorical) else params[name]
-                for name, values in self._space.items()
-            }
-        )
-        self._begin(number)
+    def replay(self, number: int, params: Params) -> Params:
+        for given in self._first:
+            if point_key(params | given) == point_key(params):
+                self._first.remove(given)
+                break
+        self._tried.add(point_key(params))
+        if self._uses_tpe:
+            self._sampler.note(number, params, "running")
+        if self._asha:
+            self._asha.begin(number, params)
         return params
 
+    def observe(self, number: int, history: Sequence[float], metrics: Mapping[str, float] = {}) -> None:
+        """Take in the first objective's values that are new, and the latest of the others."""
+        if not self._pruner:
+            return
+        if len(history) > len(curve := self._curves.setdefault(number, [])):
+            curve += [self._sign * value for value in history[len(curve) :]]
+            self._pruner.observe(number, curve)
+        if self._other_signs:
+            self._other_losses[number] = self._losses(metrics)[1:]
+
+    def rung_reached(self, number: int) -> int:
+        """The latest rung that a trial has reached since its last verdict; 0 if there is none."""
+        unjudged = range(len(self._curves.get(number, ())), self._judged.get(number, 0), -1)
+        return next(filter(self._pruner.is_rung, unjudged), 0) if self._pruner else 0
+
+    def is_behind(self, number: int, rung: int) -> bool:
+        assert self._pruner
+        return self._pruner.is_behind(number, rung) and (
+            not self._other_signs or self._is_beaten(number, rung)
+        )
+
+    def let_pass(self, number: int, step: int) -> None:
+        """The trial is not judged again on the steps up to this one."""
+        self._judged[number] = step
+
     def should_prune(self, number: int, history: Sequence[float]) -> bool:
-        """Take in the values not yet seen. Each printed value is one step."""
-        doing_badly = False
-        if self.prunes:
-            for step in range(self._steps.get(number, 0), len(history)):
-                self._trials[number].report(history[step], step + 1)
-                self._steps[number] = step + 1
-                doing_badly = self._trials[number].should_prune()
-        # Until a trial has completed, the script may be broken, and its failures must be seen.
-        return doing_badly and bool(self._study.get_trials(deepcopy=False, states=[TrialState.COMPLETE]))
+        self.observe(number, history)
+        if not (rung := self.rung_reached(number)):
+            return False
+        self.let_pass(number, rung)
+        return self.is_behind(number, rung)
 
     def tell(self, trial: Trial, history: Sequence[float]) -> None:
-        self.should_prune(trial.number, history)
-        if trial.state == "completed":
-            self._study.tell(self._trials[trial.number], trial.value, skip_if_finished=True)
-        else:
-            state = TrialState.PRUNED if trial.state == "pruned" else TrialState.FAIL
-            self._study.tell(self._trials[trial.number], state=state, skip_if_finished=True)
+        first, *_ = self._signs
+        metrics = trial.metrics | ({} if trial.value is None else {first: trial.value})
+        self.observe(trial.number, history, metrics)
+        losses = self._losses(metrics)
+        if self._uses_tpe:
+            curve = self._curves.get(trial.number, ())
+            self._sampler.note(trial.number, trial.params, trial.state, losses, curve)
+        if self._pruner:
+            diverged = trial.state == "failed" and history and not math.isfinite(history[-1])
+            loss = None if trial.value is None else losses[0]
+            self._pruner.end(trial.number, "diverged" if diverged else trial.state, loss)
+        if trial.state == "failed":
+            self._other_losses.pop(trial.number, None)
 
-    def _begin(self, number: int) -> dict[str, Any]:
-        self._trials[number] = self._study.ask(self._distributions)
-        return self._trials[number].params
+    def _losses(self, metrics: Mapping[str, float]) -> list[float]:
+        return [sign * metrics.get(name, math.nan) for name, sign in self._signs.items()]
 
-    def _grid_point(self, number: int) -> dict[str, JsonValue]:
-        point: dict[str, JsonValue] = {}
-        for name, values in reversed(self._space.items()):
-            assert not isinstance(values, Float)
-            number, position = divmod(number, len(values.values))
-            point[name] = values.values[position]
-        return dict(sorted(point.items()))
+    def _is_beaten(self, number: int, step: int) -> bool:
+        """Whether a trial that was ahead at this step is also no worse in any other objective."""
+        own, loss = self._other_losses[number], self._curves[number][step - 1]
+        return not math.isfinite(loss) or any(
+            len(curve := self._curves[other]) >= step
+            and curve[step - 1] < loss
+            and all(theirs <= ours for theirs, ours in zip(losses, own, strict=True))
+            for other, losses in self._other_losses.items()
+        )

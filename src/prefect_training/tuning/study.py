@@ -1,86 +1,122 @@
 """Drives a search whose trials are jobs: resumes it, keeps it within its budget and records each trial."""
 
 import math
-from collections.abc import Callable, Iterator
+import shlex
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Literal
 
-from pydantic import JsonValue
-
+from prefect_training.errors import InvalidInput
+from prefect_training.jobs import stopping
 from prefect_training.jobs.backend import Backend
-from prefect_training.jobs.causes import last_error
-from prefect_training.jobs.identity import identify, identify_part, label
-from prefect_training.jobs.logs import quote_log
-from prefect_training.jobs.records import Attempt
+from prefect_training.jobs.fingerprint import Fingerprint
+from prefect_training.jobs.identity import identify, label
+from prefect_training.jobs.records import Attempt, Verdict, write_off
 from prefect_training.jobs.run import Run
-from prefect_training.jobs.secrets import redact
 from prefect_training.jobs.states import JobState
 from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.jobs.tracked import Tracked
-from prefect_training.training.description import Training
 from prefect_training.training.metric_reader import MetricReader
+from prefect_training.tuning.carrying import carry_over
 from prefect_training.tuning.description import Tuning
-from prefect_training.tuning.ledger import Ledger, Told
-from prefect_training.tuning.result import Trial, TuningFailed, TuningResult
+from prefect_training.tuning.keys import find_search, record_opening, refuse_edit, unfinished_attempts
+from prefect_training.tuning.ledger import Carried, Entry, Ledger, Opening, Told, trial_identity
+from prefect_training.tuning.result import TuningFailed, TuningResult
 from prefect_training.tuning.search import Search
-from prefect_training.tuning.wording import quote_failures
+from prefect_training.tuning.time_budget import TimeBudget
+from prefect_training.tuning.trials import LiveTrial, State, trial_training
+from prefect_training.tuning.wording import why_nothing_worked
 
 # So many trials that fail before any works point to a fault in the script, not to unlucky parameters.
 _FAILURES_TO_GIVE_UP = 5
+# How often running trials are shown, and a wish to stop the search is looked for.
+_SECONDS_BETWEEN_LOOKS = 5.0
 
 
-@dataclass
-class _Running:
-    number: int
-    params: dict[str, JsonValue]
-    job: Tracked
-    metrics: MetricReader
+def living_trials(ledger: Ledger, backend: Backend) -> list[Attempt]:
+    attempts = list(unfinished_attempts(ledger).values())
+    statuses = zip(attempts, backend.poll(attempts) if attempts else [], strict=True)
+    return [attempt for attempt, status in statuses if status and not status.state.ended]
+
+
+def cancel_search(ledger: Ledger, backend: Backend, run: Run) -> list[Attempt]:
+    """Stop its trials, and the process that drives it if there is one. Returns the jobs that were alive."""
+    ledger.mark("stop", ledger.count(Opening))
+    stopping.cancel(backend, run, alive := living_trials(ledger, backend))
+    return alive
 
 
 class Study:
     """One search, on any back end that runs trainings."""
 
     def __init__(self, tuning: Tuning, backend: Backend, run: Run) -> None:
-        self._tuning = tuning
-        self._backend = backend
-        self._run = run
-        self._parallel = tuning.max_parallel or backend.default_parallel(tuning.training.resources)
         self._identity = identify(tuning, run.scope, backend.place)
-        self._id = label(tuning.title, self._identity)
-        self._supervisor = Supervisor(backend, run, narrate=False, is_useful=self._has_a_value)
-        self._ledger = Ledger(backend.files, self._id)
+        self._tuning, self._backend, self._run = tuning, backend, run
+        self._parallel = tuning.max_parallel or backend.default_parallel(tuning.training.resources)
+        self._supervisor = Supervisor(
+            backend, run, narrate=False, is_useful=self._has_a_value, keeps_old_checkpoints=False
+        )
+        self._ledger = Ledger(backend.files, label(tuning.title, self._identity))
         self._search = Search(tuning, self._identity)
-        self._params: list[dict[str, JsonValue]] = []
-        self._jobs: dict[int, Tracked] = {}
-        self._running: dict[int, _Running] = {}
+        self._time = TimeBudget(tuning.max_time, self._ledger, run.clock)
+        self._budget, self._opening = tuning.trial_budget, 0
+        self._entries: list[Entry] = []
         self._told: dict[int, Told] = {}
-        self._saved: set[int] = set()
+        self._unattached: list[int] = []
+        self._running: dict[int, LiveTrial] = {}
+        # Jobs that have no result yet or whose trial is not saved.
+        self._jobs: dict[int, Tracked] = {}
+        self._unsaved: dict[int, Told] = {}
+        self._passed: dict[int, Entry] = {}
         self._to_cancel: list[Tracked] = []
+        self._has_completed = False
         self._shown_reasons: set[str] = set()
-        self._deadline = math.inf
+        self._shown, self._next_look = (0, 0), -math.inf
 
     def plan(self) -> str:
-        return self._supervisor.plan(self._training(0, self._search.suggest(0)), self._identity_of(0))
+        self._refuse_edit()
+        if carried := self._to_carry(self._backend.check(self._tuning)):
+            self._search.try_first(carried.again)
+        training = trial_training(self._tuning, 0, self._search.suggest(0))
+        return self._supervisor.plan(training, trial_identity(self._identity, 0))
 
     def drive(self, on_progress: Callable[[TuningResult], None]) -> TuningResult:
         fingerprint = self._backend.check(self._tuning)
+        self._refuse_edit()
+        offer = self._to_carry(fingerprint)
         with self._sole_driver(), self._supervisor.guard():
             self._ledger.open(self._result())
-            self._resume()
-            scored = {
-                told.attempt.fingerprint for told in self._told.values() if told.trial.value is not None
-            }
-            for earlier in sorted(scored):
-                if changes := fingerprint.changes_since(earlier, self._backend.files):
-                    changes.refuse_or_warn(f"Part of the study {self._id}", self._tuning, self._run)
+            self._resume(self._ledger.carried(offer), fingerprint)
             self._supervisor.repeat(lambda: self._step(on_progress))
         result = self._result()
         if result.best is None:
-            # Nothing was saved, so that a rerun tries these trials again once the cause is fixed.
-            self._supervisor.write_off(self._jobs.values(), "rejected")
-            raise TuningFailed(self._why_nothing_worked(), result)
+            # Their trials were not saved, so that a rerun tries them again once the cause is fixed.
+            self._supervisor.write_off([self._jobs[number] for number in self._unsaved], "rejected")
+            self._time.give_back()
+            raise TuningFailed(why_nothing_worked(result), result)
         return result
+
+    def _refuse_edit(self) -> None:
+        def holds_work(earlier: Ledger) -> bool:
+            return earlier.has_completed_trial() or bool(living_trials(earlier, self._backend))
+
+        offer = f"With --learn-from {shlex.quote(self._run.scope)} it keeps the trials that still fit."
+        refuse_edit(self._tuning, self._ledger, self._run, holds_work, offer)
+
+    def _to_carry(self, fingerprint: Fingerprint) -> Carried | None:
+        if not (key := self._tuning.learn_from) or self._ledger.carried():
+            return None
+        if self._ledger.entries():
+            raise InvalidInput(
+                f"learn_from: the search with the key {self._run.scope!r} has already begun. "
+                "Leave learn_from out to resume it, or use a new key."
+            )
+        source = find_search(self._backend.files, key, other_than=self._ledger.id)
+        if alive := living_trials(source, self._backend):
+            self._run.log.warning(
+                f"{len(alive)} trials of {source.id} are still under way and are not carried over. "
+                f"Stop them with `prefect-training searches cancel {source.id}`."
+            )
+        return carry_over(source, self._tuning, fingerprint, self._run)
 
     @contextmanager
     def _sole_driver(self) -> Iterator[None]:
@@ -91,197 +127,243 @@ class Study:
                     yield
                     return
             if not waiting:
-                self._run.log.info(f"Another process is driving the study {self._id}. Waiting for it.")
+                self._run.log.info(f"Another process is driving the study {self._ledger.id}. Waiting for it.")
             waiting = True
             self._run.sleep(1)
 
-    def _resume(self) -> None:
-        self._told = self._ledger.told()
-        self._saved = set(self._told)
-        for number, asked in enumerate(self._ledger.asked()):
-            self._params.append(self._search.replay(number, asked.params))
-            if told := self._told.get(number):
-                self._search.tell(told.trial, told.history)
-        ended_early = [
-            told.attempt for told in self._told.values() if told.trial.state in ("pruned", "stopped")
-        ]
-        if ended_early:
+    def _resume(self, carried: Carried | None, fingerprint: Fingerprint) -> None:
+        self._entries = self._ledger.entries()
+        if carried:
+            self._search.try_first(carried.again)
+            if len(self._entries) < len(carried.told):
+                self._ledger.enter(carried.told)
+                self._entries = self._ledger.entries()
+        carried_count = len(carried.told) if carried else 0
+        own_budget = self._tuning.budget_after(carried_count)
+        self._budget = carried_count + own_budget
+        self._reopen(self._outdated(fingerprint))
+        self._opening = record_opening(self._ledger, self._tuning, self._identity, self._run, own_budget)
+        for number, entry in enumerate(self._entries):
+            self._search.replay(number, entry.params)
+            if entry.told:
+                self._take_in(entry.told)
+            else:
+                self._search.let_pass(number, entry.passed)
+                self._unattached.append(number)
+        own = [told for told in self._told.values() if not told.trial.learned_from]
+        if ended_early := [told.attempt for told in own if told.trial.state in ("pruned", "stopped")]:
             self._backend.cancel(ended_early)
-        if self._params:
+        if len(self._entries) > carried_count:
             self._run.log.info(
-                f"Resuming the study {self._id}: {len(self._told)} trials are kept, "
-                f"and {len(self._params) - len(self._told)} unfinished are picked up."
+                f"Resuming the study {self._ledger.id}: {len(self._told)} trials are kept, "
+                f"and {len(self._unattached)} unfinished are picked up."
             )
-        if self._tuning.max_time:
-            spent = _busy_seconds([told.trial for told in self._told.values()])
-            self._deadline = self._run.clock.seconds() + self._tuning.max_time.total_seconds() - spent
+
+    def _outdated(self, fingerprint: Fingerprint) -> Mapping[int, Told]:
+        """The finished trials to run again. Refuses to mix the scores of old code with those of new."""
+        ended = {number: entry.told for number, entry in enumerate(self._entries) if entry.told}
+        own = {number: told for number, told in ended.items() if not told.trial.learned_from}
+        files, tuning = self._backend.files, self._tuning
+        scored = sorted({told.attempt.fingerprint for told in own.values() if told.trial.value is not None})
+        changed = [changes for earlier in scored if (changes := fingerprint.changes_since(earlier, files))]
+        if not all(changes.harmless for changes in changed):
+            if not any(told.trial.state == "completed" for told in ended.values()):
+                # They were pruned in favour of trials that never got to the end.
+                return own
+            fixes = (fingerprint.changes_since(fixed, files) for fixed in self._ledger.marks("fixed"))
+            if tuning.retry_failed or any(not changes or changes.harmless for changes in fixes):
+                self._ledger.mark("fixed", fingerprint.id)
+                retry = tuning.training.retry.model_copy(update={"reuse_changed": True})
+                training = tuning.training.model_copy(update={"retry": retry})
+                self._tuning = tuning.model_copy(update={"training": training})
+        for changes in changed:
+            offer = f" With --learn-from {shlex.quote(self._run.scope)}, a new key keeps its trials."
+            offer += " If the change is a fix, --retry-failed goes on with this one."
+            changes.refuse_or_warn(f"Part of the study {self._ledger.id}", self._tuning, self._run, offer)
+        failed = {number: told for number, told in ended.items() if told.trial.state == "failed"}
+        return failed if tuning.retry_failed else {}
+
+    def _reopen(self, ended: Mapping[int, Told]) -> None:
+        # Not in this execution's name, which would make the verdict final for it.
+        verdict = Verdict(execution="reopened", reason="rejected", state=JobState.FAILED)
+        own = [told for told in ended.values() if not told.trial.learned_from]
+        write_off(
+            self._backend.files, {told.attempt: verdict for told in own if told.trial.state == "failed"}
+        )
+        for number in ended:
+            again = self._entries[number] = Entry(
+                self._entries[number].params, round=self._entries[number].round + 1
+            )
+            self._ledger.ask(number, again.params, again.round)
+        if ended:
+            self._run.log.info(f"{len(ended)} trials are run again.")
 
     def _step(self, on_progress: Callable[[TuningResult], None]) -> bool:
         """Safe to repeat from the top after an outage at any point."""
-        self._start_trials()
+        self._attach()
         self._supervisor.refresh()
-        finished = len(self._told)
-        for running in list(self._running.values()):
-            self._look_at(running)
+        is_due = self._run.clock.seconds() >= self._next_look
+        if is_due or any(trial.job.result for trial in self._running.values()):
+            self._stop_if_asked()
+        if not self._time.has_started:
+            self._start_the_clock()
+        self._judge(reads_all=is_due)
         # Saved first, so that a crash here cannot make a pruned trial look interrupted and run again.
         self._save()
         self._supervisor.cancel(self._to_cancel)
         self._to_cancel.clear()
-        if len(self._told) > finished:
-            if self._start_trials():
-                self._supervisor.refresh()
-            on_progress(self._result())
-        stopping = [job for job in self._jobs.values() if not job.result]
-        return len(self._told) == len(self._params) and not stopping and not self._wants_more()
+        while len(self._entries) - len(self._told) < self._parallel and self._wants_more():
+            self._unattached.append(number := len(self._entries))
+            self._entries.append(Entry(self._search.suggest(number)))
+        if self._attach():
+            self._supervisor.refresh()
+        self._show(on_progress, is_due)
+        self._jobs = {
+            n: job
+            for n, job in self._jobs.items()
+            if not job.result or n in self._unsaved or n in self._running
+        }
+        is_stopping = not all(job.result for job in self._jobs.values())
+        return len(self._told) == len(self._entries) and not is_stopping and not self._wants_more()
+
+    def _stop_if_asked(self) -> None:
+        if self._ledger.has_mark("stop", self._opening):
+            self._supervisor.write_off(
+                [at.job for at in self._running.values() if _was_cancelled(at.job)], "failed"
+            )
+            self._supervisor.stop_all()
+            raise TuningFailed(
+                f"The search {self._ledger.id} was stopped by `searches cancel`. Run it again for the rest.",
+                self._result(),
+            )
+
+    def _start_the_clock(self) -> None:
+        """Once the jobs that were left running have been found."""
+        now = self._run.clock.now()
+        ended = [told.trial for told in self._told.values() if not told.trial.learned_from]
+        spans = [(trial.started, trial.seconds or 0) for trial in ended if trial.started]
+        self._time.start(
+            [*spans, *((at.job.attempt.created, at.seconds(now)) for at in self._running.values())]
+        )
 
     def _wants_more(self) -> bool:
-        hopeless = len(self._told) >= _FAILURES_TO_GIVE_UP and all(
-            told.trial.state == "failed" for told in self._told.values()
-        )
-        return (
-            len(self._params) < self._tuning.trial_budget
-            and self._run.clock.seconds() < self._deadline
-            and not hopeless
-        )
+        return len(self._entries) < self._budget and not self._time.is_used_up and not self._is_hopeless()
 
-    def _start_trials(self) -> bool:
-        while len(self._params) - len(self._told) < self._parallel and self._wants_more():
-            self._params.append(self._search.suggest(len(self._params)))
-        numbers = [n for n in range(len(self._params)) if n not in self._told and n not in self._jobs]
-        if not numbers:
+    def _is_hopeless(self) -> bool:
+        if self._has_completed:
             return False
-        for number in numbers:
-            self._params[number] = self._ledger.ask(number, self._params[number])
+        ended = [told for told in self._told.values() if not told.trial.learned_from]
+        failed = [len(told.history) for told in ended if told.trial.state == "failed"]
+        steps = [*(len(told.history) for told in ended), *(len(at.history) for at in self._running.values())]
+        # Where trials are pruned, only those that get furthest can show a fault at the script's end.
+        telling = len(failed) if len(failed) == len(ended) else failed.count(max(steps))
+        return telling >= _FAILURES_TO_GIVE_UP
+
+    def _attach(self) -> bool:
+        """Find or record the jobs of asked trials. Those that are run again wait for their turn."""
+        again = [number for number in self._unattached if self._entries[number].round > 1]
+        numbers = sorted({*self._unattached} - {*again})
+        if not (numbers := numbers + again[: max(0, self._parallel - len(self._running) - len(numbers))]):
+            return False
+        entries = [self._entries[number] for number in numbers]
+        for number, entry in zip(numbers, entries, strict=True):
+            entry.params = self._ledger.ask(number, entry.params)
         jobs = self._supervisor.attach(
-            [self._training(number, self._params[number]) for number in numbers],
-            [self._identity_of(number) for number in numbers],
+            [
+                trial_training(self._tuning, n, entry.params)
+                for n, entry in zip(numbers, entries, strict=True)
+            ],
+            [trial_identity(self._identity, number) for number in numbers],
             max_parallel=self._parallel,
         )
-        for number, job in zip(numbers, jobs, strict=True):
-            self._running[number] = self._follow(number, job)
+        for number, entry, job in zip(numbers, entries, jobs, strict=True):
+            self._running[number] = LiveTrial(self._tuning, self._backend, number, entry.params, job)
             self._jobs[number] = job
+            self._unattached.remove(number)
         return True
 
-    def _identity_of(self, number: int) -> str:
-        return identify_part({"study": self._identity, "trial": number})
+    def _judge(self, reads_all: bool) -> None:
+        out_of_time = self._time.is_used_up
+        for trial in list(self._running.values()):
+            if trial.job.result or reads_all or out_of_time or self._search.prunes:
+                trial.read()
+            if trial.job.result:
+                self._finish(trial, "failed" if (fault := trial.fault()) else "completed", fault)
+            elif out_of_time:
+                self._finish(trial, "stopped")
+            else:
+                self._search.observe(trial.number, trial.history, trial.metrics)
+                self._say_why_it_waits(trial.job)
+        # Only when all have been read, so that no verdict depends on the order of reading.
+        rungs = {number: rung for number in self._running if (rung := self._search.rung_reached(number))}
+        behind = {number for number, rung in rungs.items() if self._search.is_behind(number, rung)}
+        for number, rung in rungs.items():
+            if number in behind:
+                self._finish(self._running[number], "pruned")
+            else:
+                self._search.let_pass(number, rung)
+                self._entries[number].passed = rung
+                self._passed[number] = self._entries[number]
 
-    def _training(self, number: int, params: dict[str, JsonValue]) -> Training:
-        training = self._tuning.trial(number).with_hyperparameters(params)
-        # Names are cut to fit a scheduler, and the number must survive that.
-        return training.model_copy(update={"name": f"{self._tuning.name[:28]}-trial-{number}"})
-
-    def _follow(self, number: int, job: Tracked) -> _Running:
-        metrics = MetricReader(self._tuning.program, self._backend, job.attempt)
-        return _Running(number, self._params[number], job, metrics)
-
-    def _look_at(self, trial: _Running) -> None:
-        job = trial.job
-        if trial.metrics.attempt != job.attempt:
-            trial = self._running[trial.number] = self._follow(trial.number, job)
-        out_of_time = self._run.clock.seconds() > self._deadline
-        if job.result or out_of_time or self._search.prunes:
-            trial.metrics.read(job.result.state if job.result else JobState.RUNNING)
-        history = trial.metrics.history[self._tuning.objective]
-        if job.result:
-            error = job.result.error or self._unusable(trial)
-            self._finish(trial, "failed" if error else "completed", error)
-        elif out_of_time or self._search.should_prune(trial.number, history):
-            self._finish(trial, "stopped" if out_of_time else "pruned", "")
-            self._to_cancel.append(job)
-        elif (
-            job.status
-            and job.status.state is JobState.PENDING
-            and job.status.reason not in self._shown_reasons
-        ):
-            self._shown_reasons.add(job.status.reason)
-            if job.status.reason:
-                self._run.log.info(f"{job.title(self._backend.label)} is pending: {job.status.reason}")
+    def _say_why_it_waits(self, job: Tracked) -> None:
+        reason = job.status.reason if job.status and job.status.state is JobState.PENDING else ""
+        if reason and reason not in self._shown_reasons:
+            self._shown_reasons.add(reason)
+            self._run.log.info(f"{job.title(self._backend.label)} is pending: {reason}")
 
     def _has_a_value(self, attempt: Attempt) -> bool:
         metrics = MetricReader(self._tuning.program, self._backend, attempt)
         metrics.read(JobState.COMPLETED)
-        return math.isfinite(metrics.values.get(self._tuning.objective, math.nan))
+        return all(math.isfinite(metrics.values.get(name, math.nan)) for name in self._tuning.objectives)
 
-    def _unusable(self, trial: _Running) -> str:
-        objective, training = self._tuning.objective, self._tuning.training
-        value = trial.metrics.values.get(objective)
-        if value is None:
-            own = training.metric_sources.get(objective)
-            sought = f": no line matches {own.pattern}" if own and own.pattern else ""
-            verb = "reported" if own and own.file else "printed"
-            cause = f"{verb} no {objective}{sought}. {redact(trial.metrics.names_seen(), training.env)}"
-        elif math.isfinite(value):
-            return ""
-        else:
-            cause = f"ended with {objective} = {value}"
-        log = quote_log(self._backend, trial.job.attempt, training.env)
-        return f"{trial.job.title(self._backend.label)} {cause}\n{log}"
-
-    def _finish(
-        self, running: _Running, state: Literal["completed", "failed", "pruned", "stopped"], error: str
-    ) -> None:
-        job, history = running.job, running.metrics.history
-        metrics = {name: value for name, value in running.metrics.values.items() if math.isfinite(value)}
-        crashed = job.result and job.result.state is JobState.FAILED
-        ran_for = job.result and job.result.seconds
-        age = self._run.clock.now() - job.attempt.created
-        trial = Trial(
-            number=running.number,
-            state=state,
-            params=running.params,
-            value=None if state == "failed" else metrics.get(self._tuning.objective),
-            metrics=metrics,
-            job_id=job.status.job_id if job.status else "",
-            started=job.attempt.created,
-            seconds=age.total_seconds() if ran_for is None else ran_for,
-            log=self._backend.log_location(job.attempt),
-            model=self._backend.model_location(job.attempt),
-            error=error,
-            cause=last_error(self._backend.log_tail(job.attempt), job.work.program.env) if crashed else "",
-        )
-        told = Told(trial=trial, history=history[self._tuning.objective], attempt=job.attempt)
-        self._told[trial.number] = told
-        self._search.tell(trial, told.history)
+    def _finish(self, trial: LiveTrial, state: State, error: str = "") -> None:
+        told = self._unsaved[trial.number] = trial.told(state, self._run.clock.now(), error)
+        self._take_in(told)
         del self._running[trial.number]
+        self._to_cancel += [] if trial.job.result else [trial.job]
+
+    def _take_in(self, told: Told) -> None:
+        self._told[told.trial.number] = told
+        self._has_completed |= told.trial.state == "completed"
+        self._search.tell(told.trial, told.history)
 
     def _save(self) -> None:
-        unsaved = [told for number, told in self._told.items() if number not in self._saved]
-        if unsaved and any(told.trial.state == "completed" for told in self._told.values()):
-            self._ledger.tell(unsaved)
-            self._saved = set(self._told)
+        """Until a trial has completed, the script may be at fault, so only verdicts are final."""
+        self._ledger.let_pass(self._passed)
+        self._passed.clear()
+        final = {
+            n: told
+            for n, told in self._unsaved.items()
+            if self._has_completed or told.trial.state == "pruned"
+        }
+        self._ledger.tell(list(final.values()), {number: self._entries[number].round for number in final})
+        self._unsaved = {number: told for number, told in self._unsaved.items() if number not in final}
+        self._time.note()
+
+    def _show(self, on_progress: Callable[[TuningResult], None], is_due: bool) -> None:
+        now = (len(self._told), sum(len(trial.history) for trial in self._running.values()))
+        if is_due:
+            self._next_look = self._run.clock.seconds() + _SECONDS_BETWEEN_LOOKS
+        if now[0] != self._shown[0] or (is_due and now != self._shown):
+            self._shown = now
+            running = [trial.trial("running", self._run.clock.now()) for trial in self._running.values()]
+            on_progress(self._result().model_copy(update={"running": running}))
 
     def _result(self) -> TuningResult:
         tuning = self._tuning
+        (objective, direction), *others = tuning.objectives.items()
         return TuningResult(
             name=tuning.name,
-            id=self._id,
-            objective=tuning.objective,
-            direction=tuning.direction,
+            id=self._ledger.id,
+            objective=objective,
+            direction=direction,
+            other_objectives=dict(others),
             strategy=tuning.strategy,
             space=tuning.space,
-            trials=[told.trial for _, told in sorted(self._told.items())],
+            trials=[self._told[number].trial for number in sorted(self._told)],
+            budget=self._budget,
         )
 
-    def _why_nothing_worked(self) -> str:
-        errors = [told.trial for _, told in sorted(self._told.items()) if told.trial.error]
-        if len(errors) < len(self._told) or not errors:
-            cause = "No trial completed within max_time. Raise it"
-        elif len(errors) < self._tuning.trial_budget:
-            cause = f"The first {len(errors)} trials all failed, so the search stopped early. Fix the cause"
-        else:
-            cause = (
-                f"All {len(errors)} trials failed. Fix the cause"
-                if errors[1:]
-                else "The trial failed. Fix the cause"
-            )
-        return "\n\n".join([f"{cause} and run it again.", *quote_failures(errors)])
 
-
-def _busy_seconds(trials: list[Trial]) -> float:
-    """For how long at least one of the trials was under way. Time between runs does not count."""
-    spans = sorted((trial.started.timestamp(), trial.seconds or 0) for trial in trials if trial.started)
-    busy, counted_until = 0.0, 0.0
-    for start, seconds in spans:
-        busy += max(0.0, start + seconds - max(start, counted_until))
-        counted_until = max(counted_until, start + seconds)
-    return busy
+def _was_cancelled(job: Tracked) -> bool:
+    return bool(job.result and job.result.state is JobState.CANCELLED)

@@ -10,24 +10,16 @@ from prefect_training.jobs.units import format_duration
 from prefect_training.training.wording import describe_program
 from prefect_training.tuning.description import Tuning
 from prefect_training.tuning.result import Trial, TuningResult
-from prefect_training.tuning.space import Categorical, Range
+from prefect_training.tuning.space import Categorical
+from prefect_training.tuning.space import describe_range as describe_range
+from prefect_training.tuning.space import describe_value as describe_value
 
 _NAMED_TRIALS = 10
 _QUOTED_FAILURES = 3
 
 
-def describe_value(value: JsonValue) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
-
-
 def describe_params(params: Mapping[str, JsonValue]) -> str:
     return ", ".join(f"{name}={describe_value(value)}" for name, value in params.items())
-
-
-def describe_range(values: Range) -> str:
-    if isinstance(values, Categorical):
-        return "one of " + ", ".join(map(describe_value, values.values))
-    return f"{values.type} from {values.low:g} to {values.high:g}" + (", log scale" if values.log else "")
 
 
 def describe_trial(trial: Trial, objective: str, like: Trial | None = None) -> str:
@@ -63,6 +55,20 @@ def quote_failures(trials: Iterable[Trial], error: Callable[[Trial], str] = lamb
     return quotes
 
 
+def why_nothing_worked(result: TuningResult) -> str:
+    own = [trial for trial in result.trials if not trial.learned_from]
+    errors, states = [trial for trial in own if trial.error], {trial.state for trial in own}
+    if "stopped" in states or not errors:
+        cause = "No trial completed within max_time. Raise it"
+    elif "pruned" in states:
+        cause = f"No trial completed: the {len(errors)} that were not pruned all failed. Fix the cause"
+    elif len(result.trials) < (result.budget or 0):
+        cause = f"The first {len(errors)} trials all failed, so the search stopped early. Fix the cause"
+    else:
+        cause = f"{f'All {len(errors)} trials' if errors[1:] else 'The trial'} failed. Fix the cause"
+    return "\n\n".join([f"{cause} and run it again.", *quote_failures(errors)])
+
+
 def describe_best(result: TuningResult) -> str:
     if (best := result.best) is None:
         return "none"
@@ -81,10 +87,11 @@ def describe_choices(tuning: Tuning) -> dict[str, str]:
     parallel = tuning.max_parallel or "1 (locally, as many as the GPUs hold)"
     return {
         **describe_program(training, choices),
-        "Objective": f"{tuning.direction} {tuning.objective}",
+        "Objective": ", ".join(f"{direction} {name}" for name, direction in tuning.objectives.items()),
         "Strategy": tuning.strategy + ("" if tuning.seed is None else f", seed {tuning.seed}"),
         "Budget": f"{tuning.trial_budget} trials, {parallel} at a time{time_budget}",
         "Space": "\n".join(f"{name}: {describe_range(values)}" for name, values in tuning.space.items()),
+        **({"First": "\n".join(map(describe_params, tuning.first))} if tuning.first else {}),
         "GPUs": f"{gpus} a node"
         if (gpus := training.resources.gpus)
         else "none; ask with training.resources.gpus",

@@ -1,0 +1,198 @@
+"""A key names one search: finding it again, and telling an edit from a search that is new."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from prefect_training.errors import InvalidInput
+from prefect_training.jobs.config import validated
+from prefect_training.jobs.files import Files
+from prefect_training.jobs.records import Attempt, job_folder, latest_attempts
+from prefect_training.jobs.run import Run
+from prefect_training.jobs.secrets import holds_secret, is_secret, redact
+from prefect_training.tuning.description import Tuning
+from prefect_training.tuning.ledger import Described, Ledger, Opening, trial_identity, trial_name
+
+_NAMED_CHANGES = 6
+_LONGEST_VALUE = 80
+
+
+class SearchChanged(InvalidInput):
+    """The key names a search that was described otherwise."""
+
+
+def describe(tuning: Tuning) -> Described:
+    training = tuning.training
+    secrets = [name for name, value in training.env.items() if holds_secret(name, value)]
+    env = {name: value for name, value in training.env.items() if name not in secrets}
+    training = training.model_copy(update={"env": env, "base_dir": str(training.on_worker("."))})
+    kept = tuning.model_copy(update={"training": training, "learn_from": None, "retry_failed": False})
+    return Described(
+        tuning=kept.model_dump(mode="json", exclude_defaults=True) | _ranges(kept), secrets=secrets
+    )
+
+
+def _ranges(tuning: Tuning) -> dict[str, Any]:
+    """With their types, which are defaults and yet needed to read them."""
+    space = tuning.model_dump(mode="json", exclude_defaults=True)["space"]
+    return {"space": {name: {"type": tuning.space[name].type, **fields} for name, fields in space.items()}}
+
+
+def record_opening(ledger: Ledger, tuning: Tuning, identity: str, run: Run, budget: int) -> int:
+    """Returns the opening's number."""
+    number = ledger.count(Opening) + 1
+    ledger.append(describe(tuning), ledger.count(Described) + 1, private=True)
+    ledger.append(Opening(key=run.scope, identity=identity, at=run.clock.now(), budget=budget), number)
+    return number
+
+
+def stored_tuning(ledger: Ledger, *, to_run: bool = False) -> Tuning | None:
+    """The search as it was last given; None for one that format 1 stored and nothing has resumed since.
+
+    `to_run` it, the secret variables must be in this process's environment.
+    """
+    described, opening = ledger.latest(Described), ledger.numbered(Opening, 1)
+    if not (described and opening):
+        return None
+    fields = described.tuning
+    if to_run:
+        if missing := [name for name in described.secrets if name not in os.environ]:
+            raise InvalidInput(
+                f"The search {ledger.id} needs {missing[0]}, a secret that is not kept. Export it."
+            )
+        env = fields["training"].get("env", {}) | {name: os.environ[name] for name in described.secrets}
+        fields = fields | {"training": fields["training"] | {"env": env}}
+    return validated(Tuning, fields, ledger.folder).known_as(opening.identity)
+
+
+def keys_of(files: Files) -> dict[str, str]:
+    """Each search's key, by its id. It is empty where format 1 left no way to tell."""
+    ledgers, keys = Ledger.all(files), {}
+    openings = Opening.read(files, [ledger.series_path(Opening, 1) for ledger in ledgers])
+    for ledger, opening in zip(ledgers, openings, strict=True):
+        keys[ledger.id] = opening.key if opening else ledger.key_of_format_1()
+    # One with no finished trial has the key that no other search accounts for.
+    untold = [ledger for ledger in ledgers if not keys[ledger.id] and ledger.entries()]
+    names = {ledger.id: ledger.heading().name for ledger in untold}
+    for id, name in names.items():
+        spare = _keys_of_first_trials(files, name) - set(keys.values())
+        if len(spare) == list(names.values()).count(name) == 1:
+            keys[id] = spare.pop()
+    return keys
+
+
+def _keys_of_first_trials(files: Files, name: str) -> set[str]:
+    stem = job_folder(files.root, trial_name(name, 0), "")
+    folders = [
+        at for job in files.names(f"{files.root}/jobs") if (at := f"{files.root}/jobs/{job}")[:-12] == stem
+    ]
+    return {attempt.scope for attempt in latest_attempts(files, folders).values()}
+
+
+def began_otherwise(files: Files, key: str, tuning: Tuning) -> bool:
+    """Whether the key has trials of a search with this name, but no search with this strategy."""
+    if key not in _keys_of_first_trials(files, tuning.name):
+        return False
+    headings = [Ledger(files, id).heading() for id, own in keys_of(files).items() if own == key]
+    return (tuning.name, tuning.strategy) not in [(at.name, at.strategy) for at in headings]
+
+
+def find_search(files: Files, key: str, other_than: str = "") -> Ledger:
+    """By its key or its id."""
+    key, keys = key.strip(), keys_of(files)
+    found = [Ledger(files, id) for id, own in keys.items() if key in (id, own.strip()) and id != other_than]
+    if not (key and found):
+        raise InvalidInput(
+            f"No search in {files.root} has the key {key!r}. "
+            "See `prefect-training searches list`, and give --compute if it ran elsewhere."
+        )
+    # A search that came to nothing leaves its key to the next.
+    if found[1:] and len(useful := [ledger for ledger in found if ledger.has_completed_trial()]) < 2:
+        dated = {opening.at: ledger for ledger in found if (opening := ledger.latest(Opening))}
+        found = useful or ([dated[max(dated)]] if dated else found)
+    if found[1:]:
+        ids = ", ".join(ledger.id for ledger in found)
+        raise InvalidInput(f"{len(found)} searches have the key {key!r}. Give an id in its place: {ids}.")
+    return found[0]
+
+
+def unfinished_attempts(ledger: Ledger) -> dict[int, Attempt]:
+    """The jobs of the trials that are asked for and not told, found without driving the search."""
+    numbers = [number for number, entry in enumerate(ledger.entries()) if not entry.told]
+    if not numbers:
+        return {}
+    files, name = ledger.files, ledger.heading().name
+    if opening := ledger.numbered(Opening, 1):
+        folders = {
+            job_folder(files.root, trial_name(name, at), trial_identity(opening.identity, at)): at
+            for at in numbers
+        }
+        return {folders[folder]: at for folder, at in latest_attempts(files, list(folders)).items()}
+    # Format 1 did not keep a search's whole identity, so its jobs are known by name and key.
+    key, stems = (
+        keys_of(files)[ledger.id],
+        {job_folder(files.root, trial_name(name, at), ""): at for at in numbers},
+    )
+    every = (f"{files.root}/jobs/{job}" for job in files.names(f"{files.root}/jobs"))
+    found = latest_attempts(files, [folder for folder in every if folder[:-12] in stems])
+    return {stems[folder[:-12]]: attempt for folder, attempt in found.items() if attempt.scope == key}
+
+
+def refuse_edit(
+    tuning: Tuning, ledger: Ledger, run: Run, holds_work: Callable[[Ledger], bool], offer: str
+) -> None:
+    """Refuse a new search under a key whose search `holds_work`, unless this run has come to that one too."""
+    if run.searches is None:
+        return
+    run.searches.add(ledger.id)
+    if ledger.id in (keys := keys_of(ledger.files)):
+        return
+    for earlier in (Ledger(ledger.files, id) for id, key in keys.items() if key == run.scope):
+        if earlier.id in run.searches:
+            continue
+        changes = changes_between(earlier, tuning)
+        # A search with another name and other settings is another search.
+        if not ("name" in changes and len(changes) > 1) and holds_work(earlier):
+            words = "; ".join(list(changes.values())[:_NAMED_CHANGES]) or "its training, or a secret in it"
+            more = f"; and {len(changes) - _NAMED_CHANGES} more" * (len(changes) > _NAMED_CHANGES)
+            raise SearchChanged(
+                f"The key {run.scope!r} names the search {earlier.id}, and this one differs: "
+                f"{redact(words, tuning.training.env)}{more}. Nothing was started or overwritten.\n"
+                f"To go on with it, undo the edit; only max_trials, max_time and max_parallel may change.\n"
+                f"For a new search, use a new key. {offer}"
+            )
+
+
+def changes_between(earlier: Ledger, tuning: Tuning) -> dict[str, str]:
+    """For each field that differs, the words that say how."""
+    if stored := stored_tuning(earlier):
+        before, now = (_comparable(form) for form in (stored, validated(Tuning, describe(tuning).tuning, "")))
+    else:
+        kept = {"name", "objective", "direction", "strategy", "space"}
+        before, now = (form.model_dump(mode="json", include=kept) for form in (earlier.heading(), tuning))
+    return {path: _change(path, old, new) for path, old, new in _differences("", before, now)}
+
+
+def _comparable(tuning: Tuning) -> dict[str, Any]:
+    outside: dict[str, Any] = dict.fromkeys(tuning.outside_identity, True)
+    return tuning.model_dump(
+        mode="json", exclude=outside | {"training": set(tuning.training.outside_identity)}
+    )
+
+
+def _differences(path: str, before: object, now: object) -> Iterator[tuple[str, object, object]]:
+    if isinstance(before, Mapping) and isinstance(now, Mapping) and before.get("type") == now.get("type"):
+        for name in {**before, **now}:
+            yield from _differences(f"{path}.{name}".lstrip("."), before.get(name), now.get(name))
+    elif json.dumps(before) != json.dumps(now):
+        yield path, before, now
+
+
+def _change(path: str, before: object, now: object) -> str:
+    old, new = (json.dumps(value, ensure_ascii=False) for value in (before, now))
+    if before is None or now is None:
+        return f"{path} was {'added' if before is None else 'removed'}"
+    if is_secret(path.rpartition(".")[2]) or max(len(old), len(new)) > _LONGEST_VALUE:
+        return f"{path} changed"
+    return f"{path} was {old} and is now {new}"
