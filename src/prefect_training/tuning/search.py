@@ -35,7 +35,8 @@ class Search:
         self._grid = self._space.grid({})
         self._tried: set[str] = set()
         self._curves: dict[int, list[float]] = {}
-        # The last step at which each running trial has been judged.
+        # For each trial: the latest rung that it has reached, and the last step at which it was judged.
+        self._reached: dict[int, int] = {}
         self._judged: dict[int, int] = {}
         # Each trial's latest losses in the objectives after the first.
         self._other_losses: dict[int, list[float]] = {}
@@ -79,6 +80,8 @@ class Search:
         if not self._pruner:
             return
         if len(history) > len(curve := self._curves.setdefault(number, [])):
+            if rung := next(filter(self._pruner.is_rung, range(len(history), len(curve), -1)), 0):
+                self._reached[number] = rung
             curve += [self._sign * value for value in history[len(curve) :]]
             self._pruner.observe(number, curve)
         if self._other_signs:
@@ -86,8 +89,8 @@ class Search:
 
     def rung_reached(self, number: int) -> int:
         """The latest rung that a trial has reached since its last verdict; 0 if there is none."""
-        unjudged = range(len(self._curves.get(number, ())), self._judged.get(number, 0), -1)
-        return next(filter(self._pruner.is_rung, unjudged), 0) if self._pruner else 0
+        rung = self._reached.get(number, 0)
+        return rung if rung > self._judged.get(number, 0) else 0
 
     def is_behind(self, number: int, rung: int) -> bool:
         assert self._pruner
