@@ -180,7 +180,11 @@ class Supervisor:
         write_off(self.backend.files, verdicts)
 
     def stop_all(self) -> None:
-        if alive := self._unfinished():
+        self.stop(self._unfinished())
+
+    def stop(self, alive: Sequence[Tracked]) -> None:
+        """Cancel the jobs, and stay a little to see them stop."""
+        if alive:
             stopping.stop(self.backend, self.run, [job.attempt for job in alive], self._narrator.names(alive))
 
     @contextmanager

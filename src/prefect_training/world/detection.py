@@ -92,7 +92,7 @@ def _mpi(env: Variables, sagemaker: World | None) -> World | None:
     may_be_srun = names.launcher in ("pals", "pmix") or not env.first(*names.local_rank)
     if may_be_srun and env.get(names.rank) == env.get("SLURM_PROCID") and in_step(env):
         return None
-    return mpi.mpi_world(env, names, sagemaker or (None if env.get(LOCAL_VARIABLE) else allocation(env)))
+    return mpi.mpi_world(env, sagemaker or (None if env.get(LOCAL_VARIABLE) else allocation(env)), names)
 
 
 def _from_torch_variables(env: Variables, sagemaker: World | None) -> World:

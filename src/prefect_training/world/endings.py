@@ -22,11 +22,11 @@ _ECHO = re.compile(
 )
 _BUSY_THREAD = "terminate called without an active exception"
 _TRACEBACK = "Traceback (most recent call last):"
-_QUOTED_LINES = 15
+QUOTED_LINES = 15
 _LONGEST_TRACEBACK = 100
 
 
-def last_error(output: str, lines_otherwise: int = _QUOTED_LINES) -> str:
+def last_error(output: str, lines_otherwise: int = QUOTED_LINES) -> str:
     """The traceback near the end of a rank's output, or else its last lines. A bar counts as one."""
     lines = [line.rstrip("\r").rpartition("\r")[2] for line in output.rstrip().split("\n")]
     lines = lines[-_LONGEST_TRACEBACK:]

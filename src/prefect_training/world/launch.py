@@ -65,6 +65,7 @@ class Options:
         if self.once and self.processes > 1:
             raise InvalidInput("--once starts one process on each node. Drop either it or --processes.")
         self.words = rest
+        self.entry, *self.arguments = rest
 
 
 def outer_world() -> World:
@@ -86,7 +87,7 @@ def main(argv: list[str] | None = None, observer: Observer | None = None) -> Non
         if options.program:
             options.words = entries.prepare_program(options.words)
         else:
-            entries.split(options.words[0])
+            entries.split(options.entry)
         node = outer_world()
         if options.script_mode and not node.sagemaker:
             os.environ.update(node_variables(node, options.words[0], os.environ))
@@ -119,10 +120,10 @@ def main(argv: list[str] | None = None, observer: Observer | None = None) -> Non
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
-    entries.run(options.words[0], options.words[1:])
+    entries.run(options.entry, options.arguments)
 
 
-def supervise(node: World, processes: int, options: Options, observer: Observer | None) -> None:
+def supervise(node: World, processes: int, options: Options, observer: Observer | None = None) -> None:
     from prefect_training.world.peers import meet
     from prefect_training.world.ranks import Command
     from prefect_training.world.supervision import Supervisor

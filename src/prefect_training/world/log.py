@@ -61,6 +61,10 @@ class Log:
 
     def _write(self, descriptor: int, data: bytes) -> None:
         self._last_byte = data[-1:] or self._last_byte
-        with suppress(OSError):  # A closed or full log is no reason to abandon the ranks.
-            while data:
-                data = data[os.write(descriptor, data) :]
+        write(descriptor, data)
+
+
+def write(descriptor: int, data: bytes) -> None:
+    with suppress(OSError):  # A closed or full log is no reason to abandon the ranks.
+        while data:
+            data = data[os.write(descriptor, data) :]

@@ -31,9 +31,21 @@ def _prefixed(launcher: str, prefix: str, nodes: str = "") -> Dialect:
     return Dialect(launcher, f"{prefix}_RANK", *names, nodes=nodes)
 
 
+_OPEN_MPI = _prefixed("openmpi", "OMPI_COMM_WORLD", nodes="OMPI_MCA_orte_num_nodes")
+_PMI = Dialect(
+    "pmi",
+    "PMI_RANK",
+    ("PMI_SIZE",),
+    ("MPI_LOCALRANKID", "MV2_COMM_WORLD_LOCAL_RANK", "PMI_LOCAL_RANK"),
+    ("MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE", "PMI_LOCAL_SIZE"),
+)
+# Released names.
+LOCAL_RANK = _OPEN_MPI.local_rank + _PMI.local_rank
+LOCAL_SIZE = _OPEN_MPI.local_size + _PMI.local_size
+
 # One that is likely to run inside another comes before it.
 DIALECTS = (
-    _prefixed("openmpi", "OMPI_COMM_WORLD", nodes="OMPI_MCA_orte_num_nodes"),
+    _OPEN_MPI,
     Dialect(
         "pals",
         "PALS_RANKID",
@@ -42,13 +54,7 @@ DIALECTS = (
         ("PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE", "LOCAL_WORLD_SIZE"),
         node_rank="PALS_NODEID",
     ),
-    Dialect(
-        "pmi",
-        "PMI_RANK",
-        ("PMI_SIZE",),
-        ("MPI_LOCALRANKID", "MV2_COMM_WORLD_LOCAL_RANK", "PMI_LOCAL_RANK"),
-        ("MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE", "PMI_LOCAL_SIZE"),
-    ),
+    _PMI,
     _prefixed("mvapich", "MV2_COMM_WORLD"),
     _prefixed("horovod", "HOROVOD"),
     _prefixed("jsrun", "JSM_NAMESPACE"),
@@ -77,8 +83,9 @@ def spoken(env: Variables) -> Dialect | None:
     return next((dialect for dialect in alike if dialect.is_complete(env)), present[0]) if present else None
 
 
-def mpi_world(env: Variables, names: Dialect, site: World | None) -> World:
+def mpi_world(env: Variables, site: World | None, names: Dialect | None = None) -> World:
     """`site` holds the nodes of the Slurm or SageMaker job around mpirun, if there is one."""
+    names = names or spoken(env) or _PMI
     size_name = env.require(*names.size, because=names.rank)
     size = env.number(size_name, least=1)
     rank, local_rank, local_size = env.index(names.rank, size, size_name), 0, 1

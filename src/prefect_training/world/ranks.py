@@ -12,8 +12,10 @@ from math import inf
 from typing import NamedTuple
 
 from prefect_training.world import endings
+from prefect_training.world.endings import QUOTED_LINES as QUOTED_LINES  # Its released home.
 from prefect_training.world.entry import starting
 from prefect_training.world.log import Log
+from prefect_training.world.log import write as write  # Its released home.
 from prefect_training.world.model import World
 
 KEPT_BYTES = 1 << 14
