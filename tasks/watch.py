@@ -276,6 +276,8 @@ def is_being_cancelled(flow_run_id: UUID) -> bool:
 
 def main_thread_signal() -> BaseException | None:
     """Ctrl-C and SIGTERM reach only the main thread, which then waits for the threads of mapped tasks."""
+    # No signal handler can do this. A mapped task's thread may not install one, and Prefect takes a Cancel
+    # for a crash unless SIGTERM's handler is its very own.
     handled = sys._current_exceptions().get(threading.main_thread().ident or 0)
     error = handled[1] if isinstance(handled, tuple) else handled
     return error if isinstance(error, KeyboardInterrupt | TerminationSignal) else None
@@ -310,5 +312,6 @@ def _finish_all() -> None:
 
 
 # Unlike `atexit`, this also runs in the processes of `Flow.serve`, and while thread pools still work.
+# A thread that outlives the main one is too late: the pools of `stop_jobs_of`, S3 and SSH refuse it.
 with suppress(RuntimeError):
     threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
