@@ -76,7 +76,6 @@ class Job(Program):
         return self
 
     def needs_slurm(self) -> list[str]:
-        """The fields in use that no other compute can honour."""
         return [name for name in ("ranks", "commands", "threads", "groups", "image") if getattr(self, name)]
 
     def input_locations(self) -> dict[str, str]:

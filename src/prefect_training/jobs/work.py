@@ -113,6 +113,19 @@ class Program(Work):
         """The data that the program reads, by the name that messages call it."""
         return {}
 
+    def script_text(self) -> str:
+        """The batch script; empty if the program is none."""
+        return ""
+
+    def needs_slurm(self) -> list[str]:
+        """The fields in use that no other compute can honour."""
+        return []
+
+    @property
+    def cpus_per_process(self) -> int | None:
+        """The share of a node's `cpus` for each process that we start there."""
+        return self.resources.cpus
+
     def resources_after(self, endings: Sequence[JobState]) -> Resources:
         """The resources for the attempt that follows attempts that ended so."""
         increases = endings.count(JobState.OUT_OF_MEMORY)

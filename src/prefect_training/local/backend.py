@@ -17,14 +17,12 @@ from prefect_training.jobs.backend import Submission
 from prefect_training.jobs.claims import draft_of
 from prefect_training.jobs.disk import DiskFiles
 from prefect_training.jobs.fingerprint import Fingerprint
-from prefect_training.jobs.job import Job
 from prefect_training.jobs.records import Attempt
 from prefect_training.jobs.resources import Resources
 from prefect_training.jobs.states import JobState, JobStatus
 from prefect_training.jobs.work import Work
 from prefect_training.local import markers, process_tree
 from prefect_training.local.slots import WHOLE_GPU
-from prefect_training.training.description import Training
 from prefect_training.training.shell_backend import ShellBackend
 
 _LAUNCH = "import sys; sys.path[:] = sys.argv[1:]; import prefect_training.local.launcher as it; it.main()"
@@ -65,8 +63,7 @@ class LocalBackend(ShellBackend):
 
     def check(self, work: Work) -> Fingerprint:
         resources = work.program.resources
-        slurm_only = work.needs_slurm() if isinstance(work, Job) else []
-        if slurm_only := slurm_only + ["resources.after"] * bool(resources.after):
+        if slurm_only := work.program.needs_slurm() + ["resources.after"] * bool(resources.after):
             raise InvalidInput(
                 f"{', '.join(slurm_only)}: {work.name} asks for what only Slurm can do. "
                 "Use a SlurmCluster block, or leave that out."
@@ -93,9 +90,8 @@ class LocalBackend(ShellBackend):
     def script(self, submission: Submission) -> str:
         launch, program = self.launch(submission), submission.work.program
         lines = ["#!/usr/bin/env bash"]
-        if cpus := program.resources.cpus:
-            ranks = program.resources.ranks_per_node if isinstance(program, Training) else 1
-            lines.append(f"export OMP_NUM_THREADS={max(1, cpus // ranks)}")
+        if threads := program.cpus_per_process:
+            lines.append(f"export OMP_NUM_THREADS={threads}")
         return "\n".join([*lines, *launch.preamble, *self.exec_lines(program, launch.command), ""])
 
     def submit(self, submissions: Sequence[Submission], max_parallel: int | None = None) -> None:

@@ -32,10 +32,9 @@ _FIND_APPTAINER = (
 
 
 def _threads(program: Program, request: Request) -> object:
-    cpus = program.resources.cpus
     if isinstance(program, Job):
-        return (cpus or program.threads) and request.options.get("cpus-per-task")
-    return cpus and max(1, cpus // program.resources.ranks_per_node)
+        return (program.resources.cpus or program.threads) and request.options.get("cpus-per-task")
+    return program.cpus_per_process
 
 
 class SlurmBackend(ShellBackend):

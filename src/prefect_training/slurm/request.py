@@ -16,7 +16,6 @@ from prefect_training.slurm.directives import Options, long_options, script_opti
 from prefect_training.slurm.replies import Gpus
 from prefect_training.slurm.settings import SlurmSettings
 from prefect_training.slurm.shards import shards_for
-from prefect_training.training.description import Training
 
 _GPU_OPTIONS = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
 # Whoever sets one of these replaces what lower layers said with any of them.
@@ -125,7 +124,7 @@ def request_for(
         )
         own = [_merged(first, own[0]), *others]
 
-    training = isinstance(program, Training)
+    training = job is None
     slots = resources.slots or (settings.slots if training else 1)
     layers = [_merged(_routed(settings, _count_gpus(layer), training), layer) for layer in own]
     if slots > 1 and len(layers) > 1:

@@ -8,6 +8,9 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
+# By the word for each in `arg_style`.
+STYLES: dict[str, Style] = {}
+
 
 class Style:
     """`none`: parameters reach the script only through placeholders. The other styles build on it."""
@@ -15,6 +18,9 @@ class Style:
     # The parameter names that this style can pass, and the same in words.
     names = r"[A-Za-z_][\w./-]*"
     names_in_words = "letters, digits, '_', '-', '.' and '/'"
+
+    def __init_subclass__(cls, word: str) -> None:
+        STYLES[word] = cls()
 
     def arguments(self, params: Mapping[str, Any]) -> list[str]:
         return [word for name, value in params.items() for word in self.words(name, value)]
@@ -37,7 +43,7 @@ class Style:
         return f"{name}={self.text(value)}"
 
 
-class SageMaker(Style):
+class Toolkit(Style, word="sagemaker"):
     """As AWS's training toolkit passes them."""
 
     names = r"[A-Za-z_][\w.-]*"
@@ -54,7 +60,7 @@ class SageMaker(Style):
         return [f"--{name}" if len(name) > 1 else f"-{name}", self.text(value)]
 
 
-class Flags(Style):
+class Flags(Style, word="flags"):
     """For argparse and its kin: a switch is there or not, and a list is several words."""
 
     names = rf"-{{0,2}}{Style.names}"
@@ -67,7 +73,7 @@ class Flags(Style):
         return [_option(name), *map(self.text, value if isinstance(value, list) else [value])]
 
 
-class Equals(Style):
+class Equals(Style, word="equals"):
     """For parsers that want a value for everything, such as transformers', absl's and Fire."""
 
     names = Flags.names
@@ -76,7 +82,7 @@ class Equals(Style):
         return [self.assignment(_option(name), value)]
 
 
-class Hydra(Style):
+class Hydra(Style, word="hydra"):
     """Hydra's overrides."""
 
     names = r"(?:\+\+?|~)?[A-Za-z_][\w./@-]*"
@@ -110,4 +116,4 @@ def _option(name: str) -> str:
     return name if name.startswith("-") else f"--{name}"
 
 
-STYLES = {"sagemaker": SageMaker(), "flags": Flags(), "equals": Equals(), "hydra": Hydra(), "none": Style()}
+STYLES["none"] = Style()

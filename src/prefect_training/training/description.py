@@ -56,7 +56,7 @@ ChannelName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
 # YAML writers refuse a `Resolved`.
 DataLocation = Annotated[Text, PlainSerializer(lambda location: str(location), return_type=str)]
 ArgStyle = Annotated[
-    Literal["sagemaker", "flags", "equals", "hydra", "none"],
+    Literal[*STYLES],  # type: ignore[valid-type]
     BeforeValidator(lambda given: given.strip().lower() if isinstance(given, str) else given),
 ]
 Words = tuple[Annotated[Text, BeforeValidator(_word)], ...]
@@ -228,6 +228,10 @@ class Training(Program):
     def label(self) -> str:
         runs = self.script or script_in(self.words) or program_in(self.words)
         return f"with {Path(runs).name}" if self.name == "train" else self.name
+
+    @property
+    def cpus_per_process(self) -> int | None:
+        return self.resources.cpus and max(1, self.resources.cpus // self.resources.ranks_per_node)
 
     def as_trial(self, facts: TrialFacts) -> Self:
         trial = self.model_copy()

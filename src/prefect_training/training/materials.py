@@ -10,7 +10,6 @@ from prefect_training.files.ignoring import patterns_of
 from prefect_training.jobs.files import Files
 from prefect_training.jobs.fingerprint import Fingerprint
 from prefect_training.jobs.identity import digest
-from prefect_training.jobs.job import Job
 from prefect_training.jobs.work import Program
 from prefect_training.training.bundle import Bundle, source_bundle
 from prefect_training.training.description import Training
@@ -68,8 +67,8 @@ class Materials:
         for name, at in program.input_locations().items():
             part = f"the data {name!r}"
             others[part], listings[part] = self._stamp(name, at)
-        if isinstance(program, Job) and program.script:
-            others["the batch script"] = digest(program.script_text())
+        if batch_script := program.script_text():
+            others["the batch script"] = digest(batch_script)
         if requirements := self.requirements(program):
             others["the requirements"] = requirements.id
         if program.base_dir and program.source_folder() is None:

@@ -15,7 +15,6 @@ from prefect_training.jobs.backend import Backend, Submission
 from prefect_training.jobs.files import PosixFiles
 from prefect_training.jobs.fingerprint import Fingerprint
 from prefect_training.jobs.identity import digest
-from prefect_training.jobs.job import Job
 from prefect_training.jobs.records import Attempt
 from prefect_training.jobs.run import Run
 from prefect_training.jobs.secrets import asked_of_caller, holds_secret, redact, without_assigned_secrets
@@ -113,12 +112,12 @@ class ShellBackend(Backend):
             for location in set(program.input_locations().values()) - self._staged:
                 self.files.stage(location)
                 self._staged.add(location)
-            if not isinstance(program, Job):
+            if batch_script := program.script_text():
+                files[attempt.path("batch")] = batch_script.encode()
+            elif launch_of(program).ranks is not None:
                 files[attempt.path("repeat.sh")] = self._repeating(submission).encode(
                     errors="surrogateescape"
                 )
-            elif program.script:
-                files[attempt.path("batch")] = program.script_text().encode()
         if files:
             self.files.publish(files, private=True)
 
