@@ -76,6 +76,8 @@ def _picker(slug: str, kind: type[Compute]) -> Schema:
 
 
 class _Tabs:
+    """An annotation that draws `compute` as a tab for each kind of block."""
+
     def __get_pydantic_json_schema__(self, core_schema: Any, handler: GetJsonSchemaHandler) -> Schema:
         from_code = {
             "title": "From code",

@@ -23,6 +23,8 @@ Fields = dict[str, Any]
 
 @dataclass(frozen=True)
 class Registered:
+    """What became of one deployment."""
+
     # None if someone else's deployment has the name.
     id: UUID | None
     flow: str

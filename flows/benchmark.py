@@ -9,7 +9,7 @@ from cyclopts import Parameter
 from prefect import flow
 from prefect.settings import get_current_settings
 
-from prefect_training.benchmarks.history import History, check_name, find_baseline
+from prefect_training.benchmarks.history import RunHistory, check_name, find_baseline
 from prefect_training.benchmarks.measurement import Measurement
 from prefect_training.benchmarks.reading import listed
 from prefect_training.benchmarks.verdict import THRESHOLD, Verdict, check_threshold
@@ -85,7 +85,7 @@ def benchmark(
     results = [results] if isinstance(results, str) else results or []
     measurement, block = choose_measurement(measurement, results), load_compute(compute)
     kept = Path(history).expanduser() if history else default_history(measurement, block)
-    check_comparison(results, baseline, save_as, History(kept), threshold)
+    check_comparison(results, baseline, save_as, RunHistory(kept), threshold)
     if dry_run:
         show_plan(plan(measurement, results, block, key))
         return None
@@ -93,7 +93,7 @@ def benchmark(
         raise InvalidInput(f"There are no results at {absent[0]}. Correct the path.")
     folder = begin("benchmark", key, output, block)
     load = partial(load_benchmarks, batch_size=batch_size, node_names=node_names or ())
-    reference = load(find_baseline(baseline, History(kept))) if baseline else None
+    reference = load(find_baseline(baseline, RunHistory(kept))) if baseline else None
     table = measure_cluster(measurement, folder, compute=block, key=key) if measurement else load(results)
     verdict = compare_benchmarks(
         table,
@@ -128,7 +128,7 @@ def default_history(measurement: Measurement | None, compute: Compute) -> Path:
 
 
 def check_comparison(
-    results: list[str], baseline: str | None, save_as: str | None, history: History, threshold: float
+    results: list[str], baseline: str | None, save_as: str | None, history: RunHistory, threshold: float
 ) -> None:
     history.check_outside(results)
     check_threshold(threshold)

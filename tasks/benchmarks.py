@@ -124,13 +124,13 @@ def compare_benchmarks(
         print(compare_benchmarks(before.assign(value=3.0), before).regressions)
         ```
     """
-    from prefect_training.benchmarks.history import History, find_baseline, judge_against_previous
+    from prefect_training.benchmarks.history import RunHistory, find_baseline, judge_against_previous
     from prefect_training.benchmarks.reading import load
     from prefect_training.benchmarks.verdict import judge
 
     if save_as and not history:
         raise InvalidInput("save_as needs a history folder to save the baseline in. Give history too.")
-    run, kept = current_run(key), History(Path(history).expanduser()) if history else None
+    run, kept = current_run(key), RunHistory(Path(history).expanduser()) if history else None
     earlier = kept.before(run.scope, run.log.warning) if kept else []
     if isinstance(baseline, str | Path):
         baseline_name, baseline = str(baseline), _logged(load(find_baseline(baseline, kept)))

@@ -14,9 +14,9 @@ from prefect_training.archive.sources import as_list, is_archive_name, is_remote
 from prefect_training.archive.unpack import DEFAULT_LIMITS, download
 from prefect_training.blocks.compute import Compute
 from prefect_training.blocks.local import LocalMachine
-from prefect_training.coco.check import Report
+from prefect_training.coco.check import Findings
 from prefect_training.coco.dataset import CocoDataset
-from prefect_training.coco.job import Request
+from prefect_training.coco.job import DataRequest
 from prefect_training.coco.placement import answer_in_job, make_request
 from prefect_training.errors import InvalidInput
 from prefect_training.files.location import relative_path_of, resolved
@@ -104,7 +104,7 @@ def prepare_coco(
     request = plan_request(backend, data, destination, sha256, limits)._replace(check=True, deep=deep)
     if backend.unpacks_in_job:
         return check_and_stage(request, backend, run, output)
-    dataset = show_check(Report.from_json(answer(request, backend, run, resources)), backend, run, output)
+    dataset = show_check(Findings.from_json(answer(request, backend, run, resources)), backend, run, output)
     given = as_list(destination or data)
     if not any(map(relative_path_of, given)):
         return dataset
@@ -112,7 +112,7 @@ def prepare_coco(
     return dataset.model_copy(update={"written": written})
 
 
-def show_check(report: Report, backend: Backend, run: Run, output: str | Path | None) -> CocoDataset:
+def show_check(report: Findings, backend: Backend, run: Run, output: str | Path | None) -> CocoDataset:
     """Show what a check on the compute found, and then raise its errors."""
     _show(report, backend.files.read([sample["image"] for sample in report.samples]), run, output)
     return CocoDataset.from_report(report)
@@ -135,11 +135,11 @@ def plan_request(
     destination: str | Path | None,
     sha256: str | Mapping[str, str] | None = None,
     limits: Limits = DEFAULT_LIMITS,
-) -> Request:
+) -> DataRequest:
     return make_request(backend, data, destination, sha256, limits, get_current_settings().home / "training")
 
 
-def answer(request: Request, backend: Backend, run: Run, resources: Resources | None) -> dict[str, Any]:
+def answer(request: DataRequest, backend: Backend, run: Run, resources: Resources | None) -> dict[str, Any]:
     if resources or not backend.files.shared:
         return answer_in_job(request, backend, run, resources)
     if request.destination.startswith(f"{backend.files.root}/"):
@@ -148,7 +148,9 @@ def answer(request: Request, backend: Backend, run: Run, resources: Resources | 
         return request.answer(report)
 
 
-def check_and_stage(request: Request, backend: Backend, run: Run, output: str | Path | None) -> CocoDataset:
+def check_and_stage(
+    request: DataRequest, backend: Backend, run: Run, output: str | Path | None
+) -> CocoDataset:
     """Each job will unpack its own copy, so the check is made on the worker and the archive is sent whole."""
     if len(request.sources) > 1:
         raise InvalidInput(f"{backend.label} takes its data from one place. Put the archives in one folder.")
@@ -167,7 +169,7 @@ def check_and_stage(request: Request, backend: Backend, run: Run, output: str | 
     with shown_progress(run) as show_progress:
         if is_remote(location):
             location = download(location, f"{request.destination}-archives", show_progress)
-        report = Report.from_json(request._replace(sources=[location]).answer(show_progress))
+        report = Findings.from_json(request._replace(sources=[location]).answer(show_progress))
     _show(report, [Path(sample["image"]).read_bytes() for sample in report.samples], run, output)
     report.raise_for_errors()
     in_place = not Path(report.root).is_relative_to(Path(request.destination).resolve())
@@ -193,7 +195,7 @@ def shown_progress(run: Run) -> Iterator[progress.Report]:
         yield report
 
 
-def _show(report: Report, pictures: Sequence[bytes | None], run: Run, output: str | Path | None) -> None:
+def _show(report: Findings, pictures: Sequence[bytes | None], run: Run, output: str | Path | None) -> None:
     from prefect_training.coco.display import build_report
 
     for split in report.splits:

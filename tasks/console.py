@@ -18,6 +18,8 @@ _terminal: ContextVar[Console | None] = ContextVar("terminal", default=None)
 
 
 class _Plain(logging.Formatter):
+    """The time and the message, and the level only if it is a warning or worse."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname.capitalize()}: " if record.levelno > logging.INFO else ""
         return f"{self.formatTime(record, '%H:%M:%S')} {level}{record.message}"

@@ -10,10 +10,10 @@ from prefect_training.archive.sources import is_archive_name, is_remote, without
 from prefect_training.archive.unpack import download
 from prefect_training.blocks.compute import Compute
 from prefect_training.blocks.local import LocalMachine
-from prefect_training.coco.check import InvalidDataset, Report
+from prefect_training.coco.check import Findings, InvalidDataset
 from prefect_training.coco.dataset import CocoDataset, Dataset
 from prefect_training.coco.forecast import Forecast, forecast
-from prefect_training.coco.job import Request
+from prefect_training.coco.job import DataRequest
 from prefect_training.coco.prepare import is_named_as_packed, mirror_folder, needs_unpacking
 from prefect_training.coco.recognition import holds_coco, is_coco
 from prefect_training.files.location import resolved
@@ -75,7 +75,7 @@ def _prepare(
         for warning in answer["warnings"]:
             run.log.warning(warning)
         if answer["report"]:
-            return _checked(coco.show_check(Report.from_json(answer["report"]), backend, run, output))
+            return _checked(coco.show_check(Findings.from_json(answer["report"]), backend, run, output))
     except InvalidDataset as error:
         raise InvalidDataset(f"{error}\nTo use the data all the same, pass --no-check-coco.") from None
     run.log.info(f"{without_secrets(os.fspath(data))} is ready at {answer['location']}")
@@ -93,7 +93,7 @@ def _as_written(location: str, data: str | Path, backend: Backend) -> str:
     return location if backend.unpacks_in_job else resolved(location, data)
 
 
-def _request(data: str | Path, backend: Backend, check_coco: bool | None) -> Request:
+def _request(data: str | Path, backend: Backend, check_coco: bool | None) -> DataRequest:
     return coco.plan_request(backend, data, None)._replace(check=check_coco, any_kind=True)
 
 
@@ -101,7 +101,7 @@ def _checked(dataset: CocoDataset) -> Dataset:
     return Dataset(location=dataset.location, coco=dataset)
 
 
-def _upload(request: Request, backend: Backend, run: Run, output: str | Path | None) -> Dataset:
+def _upload(request: DataRequest, backend: Backend, run: Run, output: str | Path | None) -> Dataset:
     """Each job will unpack its own copy, so only what is to be checked is unpacked on the worker."""
     (location,), check = request.sources, request.check
     if not location.startswith("s3://"):

@@ -15,6 +15,8 @@ from prefect_training.jobs.run import Run
 
 
 class _KeptLines(logging.LoggerAdapter[Any]):
+    """Prints each line, and keeps it for the server."""
+
     def __init__(self, run: Run, run_id: UUID) -> None:
         super().__init__(run.log)
         self._clock, self._run_id = run.clock, run_id

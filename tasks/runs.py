@@ -51,6 +51,8 @@ class PrefectRun(Run):
 
 
 class _RunWithoutFlow(Run):
+    """A task called by itself, which only a signal can stop."""
+
     def raise_if_stopping(self) -> None:
         _raise_main_thread_signal()
 

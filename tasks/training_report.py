@@ -53,6 +53,8 @@ def report_training(
 
 
 class _Saved(TrainingResult, Record):
+    """A training's result as it is written beside its report."""
+
     last: dict[str, float]
 
 

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from prefect_training import benchmarks
-from prefect_training.benchmarks.history import History, judge_against_previous
+from prefect_training.benchmarks.history import RunHistory, judge_against_previous
 from prefect_training.errors import InvalidInput
 from tests.benchmarks.samples import links, noisy_rates
 
@@ -100,7 +100,7 @@ def test_a_check_that_compared_nothing_does_not_pass():
 
 
 def test_history_gives_the_runs_before_this_one_even_to_a_retry(tmp_path):
-    history, warnings = History(tmp_path), []
+    history, warnings = RunHistory(tmp_path), []
     history.keep(sweep([1]), "sunday").write_text("damaged")
     history.keep(sweep([10]), "monday")
     history.keep(links(noisy_rates(3)), "tuesday")

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from prefect_training import JobState, TransientError
 from prefect_training.slurm import agent, replies
-from prefect_training.slurm.client import Client, Refused, SubmitLimit
+from prefect_training.slurm.client import Client, SbatchRefused, SubmitLimit
 from prefect_training.slurm.judging import judge
 from prefect_training.slurm.ledger import Claim, parse_events
 from prefect_training.slurm.poller import Snapshot
@@ -41,8 +41,8 @@ def test_the_id_of_a_new_job(stdout, stderr, job):
         ("Slurm backup controller in standby mode", TransientError),
         ("Rate limit exceeded", TransientError),
         ("QOSMaxSubmitJobPerUserLimit\nsbatch: error: Job violates accounting/QOS policy", SubmitLimit),
-        ("QOSMaxWallDurationPerJobLimit\nsbatch: error: Job violates accounting/QOS policy", Refused),
-        ("Requested time limit is invalid (missing or exceeds some limit)", Refused),
+        ("QOSMaxWallDurationPerJobLimit\nsbatch: error: Job violates accounting/QOS policy", SbatchRefused),
+        ("Requested time limit is invalid (missing or exceeds some limit)", SbatchRefused),
     ],
 )
 def test_which_failures_of_sbatch_pass(monkeypatch, words, error):
@@ -76,7 +76,7 @@ def test_compacting_ids_loses_and_adds_none(pairs):
 def test_noise_never_hides_or_breaks_a_row(noise):
     assert replies.parse_squeue(f"{noise}\n987654321|FAILED|n1|1-01:01:01|5|None|a|b\n")[
         "987654321"
-    ] == replies.Row("a|b", "FAILED", "n1", 90061)
+    ] == replies.JobRow("a|b", "FAILED", "n1", 90061)
     assert replies.parse_sacct(f"{noise}\n987654321|FAILED|n1|00:01|0:10|a")["987654321"].exit_code == 138
 
 

@@ -60,6 +60,8 @@ def interrupted(name: str, cause: object) -> TransientError:
 
 
 class Download(ABC):
+    """A remote file that can be read from an offset."""
+
     name: str
     size: int | None = None
     validator: str | None = None
@@ -123,6 +125,8 @@ class Download(ABC):
 
 
 class WebFile(Download):
+    """A file at an HTTP address."""
+
     def __init__(self, url: str) -> None:
         self.url = url
         self.name = without_secrets(url)
@@ -188,7 +192,9 @@ def described(response: Any) -> tuple[int | None, str]:
     return int(size) if size.isdigit() else None, validator
 
 
-class S3Object(Download):
+class S3Download(Download):
+    """An object in S3, or the objects below a prefix."""
+
     def __init__(self, uri: str, client: Any) -> None:
         self.name, self.client = uri, client
         self.bucket, _, self.key = uri[len("s3://") :].partition("/")
@@ -237,7 +243,7 @@ class S3Object(Download):
         found: dict[str, Download] = {}
         for item in items:
             if not item["Key"].endswith("/"):
-                source = S3Object(f"s3://{self.bucket}/{item['Key']}", self.client)
+                source = S3Download(f"s3://{self.bucket}/{item['Key']}", self.client)
                 source.size, source.validator = item["Size"], item["ETag"]
                 found[item["Key"][len(prefix) :]] = source
         return found
@@ -249,10 +255,13 @@ class S3Object(Download):
             listing = list(pages.paginate(Bucket=self.bucket, Prefix=prefix, Delimiter="/"))
         keys = [item["Key"] for page in listing for item in page.get("Contents", [])]
         uris = [f"s3://{self.bucket}/{key}" for key in sorted(keys) if is_archive_name(key[len(prefix) :])]
-        return [S3Object(uri, self.client) for uri in uris]
+        return [S3Download(uri, self.client) for uri in uris]
 
 
-def s3_object(uri: str, s3_client: Any) -> S3Object:
+S3Object = S3Download  # Its released name.
+
+
+def s3_object(uri: str, s3_client: Any) -> S3Download:
     if (scheme := uri.partition("://")[0].lower()) != "s3":
         raise InvalidInput(f"{scheme}:// is not supported. Give a path, or an s3:// or https:// URI.")
     if s3_client is None:
@@ -261,7 +270,7 @@ def s3_object(uri: str, s3_client: Any) -> S3Object:
         except ImportError:
             raise InvalidInput(f"Reading {uri} needs boto3. Run `pip install boto3`.") from None
         s3_client = boto3.Session().client("s3")
-    return S3Object(uri, s3_client)
+    return S3Download(uri, s3_client)
 
 
 def remote_sources(uri: str, s3_client: Any) -> list[Source]:

@@ -20,6 +20,8 @@ class BadArchive(InvalidInput):
 
 
 class Member(NamedTuple):
+    """A file, folder or link as an archive lists it."""
+
     path: str
     kind: str
     size: int
@@ -32,6 +34,8 @@ class Member(NamedTuple):
 
 
 class Reader(Protocol):
+    """An open archive of any format."""
+
     name: str
     size: int
     # If false, members can be listed once, and each must be loaded or copied before the next is asked for.

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from prefect_training.archive import records
 from prefect_training.archive.destination import Destination, keep_records_beside, remove_tree
-from prefect_training.archive.downloads import Download, S3Object, WebFile, patiently, s3_object
+from prefect_training.archive.downloads import Download, S3Download, WebFile, patiently, s3_object
 from prefect_training.archive.progress import Progress, Report
 from prefect_training.archive.sources import short_hash, without_secrets
 from prefect_training.archive.threads import Pool
@@ -48,7 +48,7 @@ def remote_files(uri: str) -> dict[str, Download]:
 def copy_in(folder: str, uri: str, files: dict[str, Download]) -> str:
     """Where `mirror` puts these files: a lone one keeps its name."""
     name, first = next(iter(files.items()))
-    return os.path.join(folder, name) if not isinstance(first, S3Object) or first.name == uri else folder
+    return os.path.join(folder, name) if not isinstance(first, S3Download) or first.name == uri else folder
 
 
 def mirror(uri: str, folder: str, report: Report) -> tuple[str, list[str]]:
@@ -57,7 +57,7 @@ def mirror(uri: str, folder: str, report: Report) -> tuple[str, list[str]]:
         keep_records_beside(folder)
         place = Destination(os.path.realpath(folder), key="mirror")
         with place.locked(report):
-            record = records.read_record(place.record) or records.Record([], [], {})
+            record = records.read_record(place.record) or records.Receipt([], [], {})
             damage = records.find_damage(place.root, record.entries)
             try:
                 files = remote_files(uri)
@@ -82,7 +82,7 @@ def mirror(uri: str, folder: str, report: Report) -> tuple[str, list[str]]:
                 place.remove_dropped(record.entries, entries)
                 place.publish(record.entries)
                 sources = [os.path.relpath(path, place.root), *versions.items()]
-                records.write_record(place.record, records.Record(sources, [], entries))
+                records.write_record(place.record, records.Receipt(sources, [], entries))
                 place.clear_staging()
                 remove_tree(place.downloads)
     return path, []

@@ -12,6 +12,8 @@ ARCHIVE_NAME = re.compile(r"[^.].*\.(zip(\.001)?|tar(\.(gz|bz2|xz|zstd?))?|tgz|t
 
 
 class Source(Protocol):
+    """An archive before it is opened, here or far away."""
+
     # Safe to show: it has no password or signature.
     name: str
 

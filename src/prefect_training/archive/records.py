@@ -17,18 +17,23 @@ FILE, SHARED_FILE, FOLDER, SYMLINK = "f", "h", "d", "l"
 Entries = dict[str, tuple[str, int, int]]
 
 
-class Record(NamedTuple):
+class Receipt(NamedTuple):
+    """The archives that a folder came from, and the entries that they left."""
+
     archives: list[Any]
     verified: list[str]
     entries: Entries
 
 
-def read_record(path: str) -> Record | None:
+Record = Receipt  # Its released name.
+
+
+def read_record(path: str) -> Receipt | None:
     try:
         with open(path, "rb") as file:
             saved = json.load(file)
         if saved["format"] <= FORMAT:
-            return Record(saved["archives"], saved["verified"], saved["entries"])
+            return Receipt(saved["archives"], saved["verified"], saved["entries"])
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         return None
     raise InvalidInput(
@@ -36,7 +41,7 @@ def read_record(path: str) -> Record | None:
     )
 
 
-def write_record(path: str, record: Record) -> None:
+def write_record(path: str, record: Receipt) -> None:
     with open(f"{path}.new", "w") as file:
         file.write(json.dumps({"format": FORMAT, **record._asdict()}, separators=(",", ":")))
     os.replace(f"{path}.new", path)

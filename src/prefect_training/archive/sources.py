@@ -33,6 +33,8 @@ class WrongChecksum(BadArchive):
 
 
 class LocalFile:
+    """An archive on this machine."""
+
     def __init__(self, path: str) -> None:
         self.name = path
 

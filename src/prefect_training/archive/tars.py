@@ -40,6 +40,8 @@ def copy_in_chunks(
 
 
 class PlainTar:
+    """A tar whose members can be read in any order."""
+
     seekable = True
 
     def __init__(self, name: str, file: BinaryIO) -> None:
@@ -72,11 +74,15 @@ class PlainTar:
 
 
 class Loaded(NamedTuple):
+    """A member's content, read ahead so that another thread can write it."""
+
     data: bytes
     extents: list[tuple[int, int]] | None
 
 
 class CompressedTar:
+    """A tar that can be read only once, from start to end."""
+
     seekable = False
 
     def __init__(self, name: str, file: BinaryIO, compression: str, limits: Limits) -> None:
@@ -169,6 +175,8 @@ def decompressing(name: str, file: BinaryIO, compression: str) -> Any:
 
 
 class FirstBytes(NamedTuple):
+    """A file, as if it stopped at `end`."""
+
     file: BinaryIO
     end: int
 

@@ -70,6 +70,8 @@ class Admission:
 
 
 class Tree:
+    """The folder being written, and the paths that are taken in it."""
+
     def __init__(self, root: int, pool: Pool, forbid_resuming: Callable[[], None]) -> None:
         self.root, self.pool, self.forbid_resuming = root, pool, forbid_resuming
         self.kinds = {"": FOLDER}

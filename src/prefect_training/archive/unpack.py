@@ -14,7 +14,7 @@ from prefect_training.archive.destination import Destination, remove_tree
 from prefect_training.archive.formats import open_reader
 from prefect_training.archive.members import BadArchive
 from prefect_training.archive.progress import Report, readable
-from prefect_training.archive.records import Entries, Record
+from prefect_training.archive.records import Entries, Receipt
 from prefect_training.archive.safety import Limits, NoSpace, Room
 from prefect_training.archive.sources import (
     Location,
@@ -139,6 +139,8 @@ def download(location: str, folder: str, report: Report) -> str:
 
 
 class Unpacking:
+    """One call's work, from the sources to the finished folder."""
+
     def __init__(
         self,
         sources: list[Source],
@@ -151,7 +153,7 @@ class Unpacking:
         self.sources, self.digests, self.place = sources, digests, place
         self.limits, self.workers, self.report = limits, workers, report
         self.versions: list[Any] = []
-        self.record: Record | None = None
+        self.record: Receipt | None = None
         # The paths to mend, or None to unpack everything.
         self.damage: set[str] | None = None
 
@@ -202,7 +204,7 @@ class Unpacking:
             place.restore_folders(entries)
         place.clear_staging()
         verified.update(self.digests.values())
-        records.write_record(place.record, Record(self.versions, sorted(verified), entries))
+        records.write_record(place.record, Receipt(self.versions, sorted(verified), entries))
         remove_tree(place.downloads)
         if place.kept:
             warnings.append(

@@ -83,6 +83,8 @@ def find_end(fd: int, size: int) -> int | None:
 
 
 class Zip:
+    """A zip, listed from its central directory."""
+
     seekable = True
 
     def __init__(self, name: str, file: BinaryIO, limits: Limits) -> None:

@@ -17,6 +17,8 @@ _PHASES = ("combined", "submission", "completion")
 
 
 class _Times(msgspec.Struct):
+    """A thread's time in all, and for each iteration."""
+
     total: float
     combined: list[float] = []
     submission: list[float] = []
@@ -24,19 +26,27 @@ class _Times(msgspec.Struct):
 
 
 class _Task(msgspec.Struct):
+    """What a thread was asked to do."""
+
     iterations: int
 
 
 class _Report(msgspec.Struct):
+    """What a thread measured."""
+
     time: _Times
 
 
 class _Thread(msgspec.Struct):
+    """One copying thread."""
+
     task: _Task
     report: _Report
 
 
 class _Result(msgspec.Struct):
+    """The whole file."""
+
     count: int
     threads: list[_Thread] = msgspec.field(name="list")
 

@@ -21,12 +21,16 @@ _RUN = re.compile(r"(\d+)-(\d{8}T\d{6}Z)-(\w+)\.csv")
 
 @dataclass(frozen=True)
 class KeptRun:
+    """An earlier run's table."""
+
     name: str
     table: pd.DataFrame
 
 
 @dataclass(frozen=True)
-class History:
+class RunHistory:
+    """Keeps runs and baselines, and finds those to compare with."""
+
     folder: Path
 
     def check_outside(self, results: Iterable[str]) -> None:
@@ -75,6 +79,9 @@ class History:
             ) from None
 
 
+History = RunHistory  # Its released name.
+
+
 def judge_against_previous(table: pd.DataFrame, earlier: list[KeptRun], threshold: float) -> Verdict:
     """Compare with the latest earlier run that measured some of the same things, if there is one."""
     tables = [run.table for run in earlier]
@@ -85,7 +92,7 @@ def judge_against_previous(table: pd.DataFrame, earlier: list[KeptRun], threshol
     return judge(table, threshold=threshold)
 
 
-def find_baseline(baseline: str | Path, history: History | None) -> Path:
+def find_baseline(baseline: str | Path, history: RunHistory | None) -> Path:
     """A saved baseline by its name, or else results by their path."""
     saved = history.baselines() if history else {}
     path = saved.get(str(baseline)) or Path(baseline).expanduser()

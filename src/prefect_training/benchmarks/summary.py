@@ -38,6 +38,8 @@ class Plots:
 
 @dataclass(frozen=True)
 class _Plot:
+    """A figure that is yet to be drawn, and the rows that it shows."""
+
     benchmark: str
     name: str
     rows: pd.Index

@@ -26,7 +26,7 @@ class InvalidDataset(InvalidInput):
     """The check found errors. The message lists them."""
 
 
-class Report(NamedTuple):
+class Findings(NamedTuple):
     """What the check found, as plain data: `to_json()` is what `check-coco --json` prints."""
 
     root: str
@@ -41,7 +41,7 @@ class Report(NamedTuple):
         return {"format": FORMAT, **self._asdict()}
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> Report:
+    def from_json(cls, saved: dict[str, Any]) -> Findings:
         if saved["format"] > FORMAT:
             raise InvalidInput("This check was made by a newer prefect-training. Upgrade to read it.")
         return cls(*(saved[field] for field in cls._fields))
@@ -52,6 +52,9 @@ class Report(NamedTuple):
             raise InvalidDataset(f"The COCO data set in {self.root} cannot be trained on:{listed}")
 
 
+Report = Findings  # Its released name.
+
+
 def root_of(path: str | os.PathLike[str], splits: list[SplitFiles]) -> str:
     """Given only the annotations, the root is the folder that also holds the images."""
     root = Path(os.path.abspath(os.path.expanduser(path)))
@@ -59,11 +62,11 @@ def root_of(path: str | os.PathLike[str], splits: list[SplitFiles]) -> str:
     return os.path.commonpath(folders)
 
 
-def check_coco(path: str | os.PathLike[str], *, deep: bool = False) -> Report:
+def check_coco(path: str | os.PathLike[str], *, deep: bool = False) -> Findings:
     """Check a folder or one annotation file, writing nothing. `deep` also decodes every image."""
     splits, files = find_splits(path), ImageFiles(deep)
     root = root_of(path, splits)
-    report = Report(root, [], [], [], [], [])
+    report = Findings(root, [], [], [], [], [])
     if not splits:
         report.errors.append(
             f"There is no COCO annotation file in {root}. Expected annotations/instances_<split>.json, "
@@ -95,7 +98,7 @@ def no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def check_split(split: SplitFiles, report: Report, files: ImageFiles, known_names: dict[Any, str]) -> None:
+def check_split(split: SplitFiles, report: Findings, files: ImageFiles, known_names: dict[Any, str]) -> None:
     label = os.path.relpath(split.annotations, report.root)
     try:
         fields, annotations, encoding = read_document(split.annotations)

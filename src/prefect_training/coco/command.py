@@ -11,12 +11,12 @@ from tempfile import TemporaryDirectory
 from prefect_training.archive import Limits
 from prefect_training.archive.command import add_unpacking_options, checksums
 from prefect_training.archive.progress import shown_on
-from prefect_training.coco.check import InvalidDataset, Report
+from prefect_training.coco.check import Findings, InvalidDataset
 from prefect_training.coco.prepare import prepare
 from prefect_training.errors import explained_exit
 
 
-def as_text(report: Report) -> str:
+def as_text(report: Findings) -> str:
     rows = [("split", "kind", "images", "annotations", "categories")]
     for s in report.splits:
         rows.append(

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from prefect_training.coco.check import Report
+from prefect_training.coco.check import Findings
 from prefect_training.errors import InvalidInput
 
 Kind = Literal["instances", "keypoints", "captions", "panoptic", "stuff"]
@@ -40,7 +40,7 @@ class CocoDataset(BaseModel):
     written: str = Field("", repr=False, description="The relative path that it was given by, if any.")
 
     @classmethod
-    def from_report(cls, report: Report, archive: str | None = None) -> Self:
+    def from_report(cls, report: Findings, archive: str | None = None) -> Self:
         """`archive` is where jobs will find the data, if not in the folder that was checked."""
         report.raise_for_errors()
         splits = [dict(split) for split in report.splits]

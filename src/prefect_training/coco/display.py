@@ -20,7 +20,7 @@ MOST_PANELS = 3
 COLUMNS = ["name", "kind", "images", "annotations", "categories"]
 
 
-def build_report(report: check.Report, pictures: Sequence[bytes | None], folder: Path) -> Report:
+def build_report(report: check.Findings, pictures: Sequence[bytes | None], folder: Path) -> Report:
     """`pictures` are the files of `report.samples`. Plots are written into `folder`."""
     verdict = "It cannot be trained on as it is." if report.errors else "The check found no errors."
     counts = pd.DataFrame(report.splits, columns=COLUMNS).rename(columns={"name": "split"})

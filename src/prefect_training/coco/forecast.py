@@ -9,7 +9,7 @@ from prefect_training.archive.formats import is_archive, name_may_hide_archive
 from prefect_training.archive.mirror import copy_in, file_name, remote_files
 from prefect_training.archive.sources import OFFICIAL, is_archive_name, is_remote
 from prefect_training.coco.check import root_of
-from prefect_training.coco.job import Request
+from prefect_training.coco.job import DataRequest
 from prefect_training.coco.layout import find_splits
 from prefect_training.coco.prepare import is_named_as_packed, mirror_folder, needs_unpacking
 from prefect_training.coco.recognition import is_coco, named_as_coco, without_shards
@@ -25,6 +25,8 @@ _PLAINLY_A_FILE = re.compile(
 
 
 class Forecast(NamedTuple):
+    """Where data will lie, and what must happen before it does."""
+
     location: str
     # What is to be done first, in words. Empty if the data serves as it is.
     steps: str = ""
@@ -32,7 +34,7 @@ class Forecast(NamedTuple):
     copied: bool = False
 
 
-def forecast(request: Request, backend: Backend) -> Forecast:
+def forecast(request: DataRequest, backend: Backend) -> Forecast:
     """Refuses a path that neither the worker nor the compute has."""
     (source,), files = request.sources, backend.files
     if is_remote(source) and not re.match("(https?|s3)://", source, re.I) and source not in OFFICIAL:
@@ -55,7 +57,7 @@ def forecast(request: Request, backend: Backend) -> Forecast:
     return Forecast(source)
 
 
-def _checked(request: Request) -> str:
+def _checked(request: DataRequest) -> str:
     return {True: " and checked as COCO", None: " and checked if it is COCO", False: ""}[request.check]
 
 
@@ -63,11 +65,11 @@ def _resolved(folder: str, files: Files) -> str:
     return os.path.realpath(folder) if files.shared else folder
 
 
-def _unpacked(request: Request, files: Files, verb: str = "unpacked") -> Forecast:
+def _unpacked(request: DataRequest, files: Files, verb: str = "unpacked") -> Forecast:
     return Forecast(_resolved(request.destination, files), verb + _checked(request), copied=True)
 
 
-def _of_upload(request: Request, files: Files) -> Forecast:
+def _of_upload(request: DataRequest, files: Files) -> Forecast:
     (source,) = request.sources
     if request.check is not False and os.path.isfile(source) and is_coco(source):
         source = root_of(source, find_splits(source))
@@ -76,7 +78,7 @@ def _of_upload(request: Request, files: Files) -> Forecast:
     return Forecast(files.staged_at(source), "uploaded" + _checked(request))
 
 
-def _not_yet_addressed(request: Request, files: Files, verb: str) -> Forecast:
+def _not_yet_addressed(request: DataRequest, files: Files, verb: str) -> Forecast:
     name = file_name(request.sources[0]) if is_remote(request.sources[0]) else "download.tar"
     folder = f"{files.root}/data/{os.path.basename(request.destination)}"
     return Forecast(
@@ -84,7 +86,7 @@ def _not_yet_addressed(request: Request, files: Files, verb: str) -> Forecast:
     )
 
 
-def _of_download(request: Request, backend: Backend) -> Forecast:
+def _of_download(request: DataRequest, backend: Backend) -> Forecast:
     (source,), files = request.sources, backend.files
     if backend.unpacks_in_job:
         return _not_yet_addressed(request, files, "downloaded, uploaded")
@@ -112,7 +114,7 @@ def _of_download(request: Request, backend: Backend) -> Forecast:
     return Forecast(path, steps, copied=True)
 
 
-def _of_cluster_path(request: Request, files: Files) -> Forecast:
+def _of_cluster_path(request: DataRequest, files: Files) -> Forecast:
     """Only names are cheap to learn. What they leave open, a job finds out."""
     path = files.staged_at(request.sources[0])
     names, name = files.names(path), os.path.basename(path)

@@ -17,6 +17,8 @@ QUARTER_TURNS = (5, 6, 7, 8)
 
 
 class Decoded(NamedTuple):
+    """What decoding one image showed."""
+
     size: tuple[int, int] = (0, 0)
     turned: bool = False
     misnamed_format: str = ""

@@ -17,7 +17,9 @@ ANSWER = "answer.json"
 ERRORS = {kind.__name__: kind for kind in (BadArchive, NoSpace, InvalidInput, TransientError)}
 
 
-class Request(NamedTuple):
+class DataRequest(NamedTuple):
+    """What to unpack or prepare, where to, and how closely to check it."""
+
     sources: list[str]
     # What the user named, of which `sources` may be uploaded copies.
     known_as: list[str]
@@ -35,7 +37,7 @@ class Request(NamedTuple):
         return json.dumps({"format": FORMAT, **fields}).encode()
 
     def answer(self, progress: Report) -> dict[str, Any]:
-        """For COCO or archives alone, the fields of a `Report` if checked, else those of an `Unpacked`."""
+        """For COCO or archives alone, the fields of `Findings` if checked, else those of an `Unpacked`."""
         options: dict[str, Any] = {
             "sha256": self.sha256,
             "limits": Limits(*self.limits),
@@ -47,6 +49,9 @@ class Request(NamedTuple):
         if self.check:
             return prepare(self.sources, self.destination, deep=self.deep, **options).to_json()
         return unarchive(self.sources, self.destination, **options)._asdict()
+
+
+Request = DataRequest  # Its released name.
 
 
 def read_answer(data: bytes) -> dict[str, Any]:
@@ -66,7 +71,9 @@ def main(request_file: str) -> None:
         fields = json.load(file)
     try:
         with shown_on(sys.stderr) as progress:
-            answer = Request(*(fields[name] for name in Request._fields if name in fields)).answer(progress)
+            answer = DataRequest(*(fields[name] for name in DataRequest._fields if name in fields)).answer(
+                progress
+            )
     except TrainingError as error:
         save(error=type(error).__name__, message=str(error))
         raise

@@ -7,7 +7,7 @@ from typing import Any
 
 from prefect_training.archive import Limits
 from prefect_training.archive.sources import Location, as_list, is_remote, normalised, without_secrets
-from prefect_training.coco.job import ANSWER, Request, read_answer
+from prefect_training.coco.job import ANSWER, DataRequest, read_answer
 from prefect_training.errors import InvalidInput, TrainingError
 from prefect_training.jobs.backend import Backend
 from prefect_training.jobs.failures import JobFailed
@@ -25,7 +25,7 @@ def make_request(
     sha256: str | Mapping[str, str] | None,
     limits: Limits,
     worker_folder: Path,
-) -> Request:
+) -> DataRequest:
     """Writes nothing. `worker_folder` stands in for the work folder of a back end that cannot unpack."""
     on_worker = backend.files.shared or backend.unpacks_in_job
     named = []
@@ -45,11 +45,11 @@ def make_request(
     if destination and "://" in os.fspath(destination):
         raise InvalidInput(f"The destination {destination} is a URI. Give a folder.")
     checksums = sha256 if isinstance(sha256, str | None) else dict(sha256)
-    return Request(named, named, folder, checksums, limits)
+    return DataRequest(named, named, folder, checksums, limits)
 
 
 def answer_in_job(
-    request: Request, backend: Backend, run: Run, resources: Resources | None
+    request: DataRequest, backend: Backend, run: Run, resources: Resources | None
 ) -> dict[str, Any]:
     files = backend.files
     for location in request.sources:

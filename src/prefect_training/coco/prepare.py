@@ -17,7 +17,7 @@ from prefect_training.archive.sources import (
     without_secrets,
 )
 from prefect_training.archive.unpack import explained
-from prefect_training.coco.check import Report, check_coco
+from prefect_training.coco.check import Findings, check_coco
 from prefect_training.coco.layout import find_splits
 from prefect_training.coco.recognition import is_coco, is_coco_download, named_as_coco
 from prefect_training.errors import InvalidInput, TransientError
@@ -39,7 +39,7 @@ def is_unpacked(location: str, destination: str | None = None) -> bool:
     return any(split.images.is_dir() for split in splits) and not absent & waiting
 
 
-def prepare(data: str | list[str], destination: str, *, deep: bool = False, **unpacking: Any) -> Report:
+def prepare(data: str | list[str], destination: str, *, deep: bool = False, **unpacking: Any) -> Findings:
     """Check `data` in place if it is a folder of files; else unpack it into `destination` and check that."""
     locations = normalised(data)
     if len(locations) == 1 and is_unpacked(locations[0], destination):

@@ -12,7 +12,9 @@ from prefect_training.errors import InvalidInput
 FIELDS = ("info", "images", "categories")
 
 
-class Document(NamedTuple):
+class AnnotationFile(NamedTuple):
+    """An annotation file's top-level fields, and its annotations one at a time."""
+
     # At least those of FIELDS that the file has.
     fields: dict[str, Any]
     # Can be read once. None if the file has no such list.
@@ -20,7 +22,10 @@ class Document(NamedTuple):
     encoding: str
 
 
-def read_document(path: Path) -> Document:
+Document = AnnotationFile  # Its released name.
+
+
+def read_document(path: Path) -> AnnotationFile:
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -34,7 +39,7 @@ def read_document(path: Path) -> Document:
             encoding = "cp1252" if encoding == "utf-8" else encoding
             data = data.decode(encoding, "replace").encode()
     if quick := read_lazily(data):
-        return Document(*quick, encoding)
+        return AnnotationFile(*quick, encoding)
 
     text = data.decode()
     del data
@@ -49,7 +54,7 @@ def read_document(path: Path) -> Document:
     if not isinstance(fields, dict):
         raise InvalidInput("it is not a JSON object. A file of detection results is not a data set.")
     annotations = fields.pop("annotations", None)
-    return Document(fields, annotations if isinstance(annotations, list) else None, encoding)
+    return AnnotationFile(fields, annotations if isinstance(annotations, list) else None, encoding)
 
 
 def read_lazily(data: bytes) -> tuple[dict[str, Any], Iterable[Any]] | None:

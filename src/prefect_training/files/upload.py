@@ -17,7 +17,7 @@ _HASHING_THREADS = 8
 _NAMED = 5
 
 
-class LocalFile(NamedTuple):
+class SeenFile(NamedTuple):
     """A file on the worker, as it was when it was looked at."""
 
     name: str
@@ -34,7 +34,7 @@ class Upload:
 
     path: str
     # Named as by `walk`.
-    files: tuple[LocalFile, ...]
+    files: tuple[SeenFile, ...]
     left_out: tuple[str, ...]
 
     @classmethod
@@ -48,7 +48,7 @@ class Upload:
 
         try:
             files = tuple(
-                LocalFile(
+                SeenFile(
                     name, Path(path + name), it.st_size, (it.st_mtime_ns, it.st_ctime_ns), it.st_mode & 0o777
                 )
                 for name, it in files_below(path, skip_and_note)
@@ -85,13 +85,13 @@ class Upload:
 
 
 @lru_cache(maxsize=16)
-def hashes_of(files: tuple[LocalFile, ...]) -> dict[str, str]:
+def hashes_of(files: tuple[SeenFile, ...]) -> dict[str, str]:
     """Remembered while the files stay as they are, since several tasks of a flow ask."""
     with ThreadPoolExecutor(_HASHING_THREADS) as pool:
         return dict(zip((file.name for file in files), pool.map(_sha256, files), strict=True))
 
 
-def _sha256(file: LocalFile) -> str:
+def _sha256(file: SeenFile) -> str:
     try:
         with open(file.path, "rb") as content:
             return hashlib.file_digest(content, "sha256").hexdigest()

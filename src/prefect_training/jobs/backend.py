@@ -16,6 +16,8 @@ from prefect_training.jobs.work import Work
 
 @dataclass(frozen=True)
 class Submission:
+    """An attempt, and the work that it is to do."""
+
     attempt: Attempt
     work: Work
 

@@ -56,6 +56,8 @@ def _is_ours(folder: str) -> bool:
 
 
 class DiskFiles(PosixFiles):
+    """The worker's own file system."""
+
     shared = True
 
     def __init__(self, root: str) -> None:

@@ -19,6 +19,8 @@ _NAMED_CHANGES = 5
 
 
 class _Stored(Record):
+    """A fingerprint as it is kept beside the jobs."""
+
     parts: dict[str, str]
 
 
@@ -29,6 +31,8 @@ class _Listings(Record):
 
 
 class _Change(NamedTuple):
+    """One way in which a job's source or inputs differ from what it started with."""
+
     words: str
     harmless: bool
     # The files that make it matter, if it is down to files.

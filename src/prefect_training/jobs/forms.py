@@ -75,6 +75,8 @@ def _unwrap_optional(field: Schema) -> None:
 
 
 class _NamedTabs:
+    """An annotation that gives each form of a union a title of its own."""
+
     def __get_pydantic_json_schema__(self, core_schema: Any, handler: GetJsonSchemaHandler) -> Schema:
         field = handler(core_schema)
         _name_tabs(field)

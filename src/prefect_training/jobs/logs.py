@@ -55,6 +55,8 @@ def _split(content: bytes) -> tuple[bytes, bytes]:
 
 
 class LogReader:
+    """Hands out each part of one attempt's log once."""
+
     def __init__(self, backend: Backend, attempt: Attempt) -> None:
         self.attempt = attempt
         self._backend = backend

@@ -20,6 +20,8 @@ def first_few(names: Sequence[str]) -> str:
 
 
 class Narrator:
+    """Logs each job's turns, or counts where there are many jobs."""
+
     def __init__(self, backend: Backend, run: Run, jobs: Collection[Tracked]) -> None:
         self._backend = backend
         self._run = run

@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict
 
 
 class JobState(StrEnum):
+    """Where a job stands, in the same words on every back end."""
+
     PENDING = "pending"
     """Accepted, and waiting for a place to run."""
     RUNNING = "running"

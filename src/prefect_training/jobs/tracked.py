@@ -24,6 +24,8 @@ class JobHandle:
 
 @dataclass(eq=False)
 class Tracked:
+    """A job's work, its current attempt, and what was last heard of that."""
+
     work: Work
     attempt: Attempt
     # The source and inputs as they are now; None until someone needs to know.

@@ -38,6 +38,8 @@ def visible_gpus() -> list[str]:
 
 
 class LocalBackend(ShellBackend):
+    """Runs each job as a detached process tree."""
+
     label = "local"
     poll_interval = 0.02
 

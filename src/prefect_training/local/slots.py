@@ -37,6 +37,8 @@ def _lock(path: str, mode: int = fcntl.LOCK_EX) -> BinaryIO | None:
 
 
 class Slots:
+    """A machine's room for jobs, shared by all launchers that use one folder."""
+
     def __init__(self, folder: str, gpus: Sequence[str]) -> None:
         self._folder = folder
         self._gpus = gpus

@@ -45,12 +45,16 @@ _POLL_SECONDS = 10.0
 
 
 class _Order(NamedTuple):
+    """One request to SageMaker, ready to send."""
+
     request: Json
     # What must be uploaded for it. A raw request has none.
     definition: Definition | None
 
 
 class SageMakerBackend(Backend):
+    """Runs work as SageMaker's training and tuning jobs."""
+
     label = "SageMaker"
     unpacks_in_job = True
     keeps_its_nodes = False

@@ -44,6 +44,8 @@ def disk_gb(data: Data) -> float:
 
 @dataclass(frozen=True)
 class Definition:
+    """A training with its machine, image, code and data decided."""
+
     training: Training
     resources: Resources
     data: Mapping[str, Data]

@@ -17,6 +17,8 @@ _CACHED_GB = 64
 
 
 class Instance(NamedTuple):
+    """An instance type and what it offers."""
+
     name: str
     cores: int
     memory_gb: int

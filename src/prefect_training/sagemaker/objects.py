@@ -7,6 +7,8 @@ from prefect_training.sagemaker.aws import Aws, explained, split_uri
 
 
 class S3Object(NamedTuple):
+    """An object as a listing shows it."""
+
     key: str
     size: int
     etag: str

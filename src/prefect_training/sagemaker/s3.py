@@ -39,6 +39,8 @@ class Data:
 
 
 class S3Files(Files):
+    """The files below the block's output location."""
+
     shared = False
 
     def __init__(self, aws: Aws) -> None:

@@ -16,6 +16,8 @@ DEFAULT_TIME_LIMIT = timedelta(days=1)
 
 
 class Settings(BaseModel):
+    """An AWS account, and how to train in it."""
+
     role_arn: Word = Field(title="Role", description="The ARN of the IAM role that the jobs run as.")
     output_uri: Word = Field(
         title="Output location", description="s3://bucket/prefix, for models, uploads and records."

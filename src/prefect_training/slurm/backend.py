@@ -38,6 +38,8 @@ def _threads(program: Program, request: Request) -> object:
 
 
 class SlurmBackend(ShellBackend):
+    """Runs jobs with sbatch, here or on a login node over SSH."""
+
     label = "Slurm"
 
     def __init__(self, settings: SlurmSettings, python: str | None = None, setup: Sequence[str] = ()) -> None:

@@ -100,6 +100,8 @@ def _literal(path: str) -> str:
 
 @dataclass(frozen=True)
 class Batch:
+    """Attempts with equal requests, which are submitted together."""
+
     root: str
     attempts: Sequence[Attempt]
     request: Request

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from prefect_training.errors import InvalidInput, TrainingError, TransientError
 from prefect_training.slurm import agent, replies
-from prefect_training.slurm.replies import Gpus, Row
+from prefect_training.slurm.replies import Gpus, JobRow
 from prefect_training.slurm.ssh import Connection
 
 # sbatch itself retries some errors for two minutes.
@@ -29,8 +29,11 @@ class SubmitLimit(TransientError):
     """The site allows no more queued jobs for now."""
 
 
-class Refused(Exception):
+class SbatchRefused(Exception):
     """sbatch will never take this request. Holds its own words."""
+
+
+Refused = SbatchRefused  # Its released name.
 
 
 def _words(stdout: str, stderr: str) -> str:
@@ -69,9 +72,9 @@ class Client:
             )
         if status < 0 or _PASSING.search(words):
             raise TransientError(f"sbatch did not get through: {words}.")
-        raise Refused(words)
+        raise SbatchRefused(words)
 
-    def queue(self, cluster: str) -> dict[str, Row]:
+    def queue(self, cluster: str) -> dict[str, JobRow]:
         """All our jobs that the controller remembers."""
         others = self.submitters - {"", self.user}
         whose = f"--user={','.join(sorted({self.user, *others}))}" if others else "--me"
@@ -81,10 +84,10 @@ class Client:
             raise TransientError(f"Slurm's controller does not answer: {_words(stdout, stderr)}.")
         return replies.parse_squeue(stdout)
 
-    def history(self, cluster: str, ids: Iterable[str]) -> dict[str, Row] | None:
+    def history(self, cluster: str, ids: Iterable[str]) -> dict[str, JobRow] | None:
         """What accounting knows: nothing where there is none, and None while it does not answer."""
         jobs = sorted(set(map(replies.base_id, ids)))
-        rows: dict[str, Row] = {}
+        rows: dict[str, JobRow] = {}
         options = ["--allocations", "--noheader", "--parsable2", f"--format={replies.SACCT_FORMAT}"]
         for first in range(0, len(jobs), _IDS_IN_A_CALL):
             wanted = ",".join(jobs[first : first + _IDS_IN_A_CALL])
@@ -136,7 +139,9 @@ class Client:
             return [replace(gpus, is_default=gpus.partition in default.split(",")) for gpus in found]
         return found
 
-    def _change(self, verb: list[str], cluster: str, jobs: list[str], undone: Callable[[Row], bool]) -> None:
+    def _change(
+        self, verb: list[str], cluster: str, jobs: list[str], undone: Callable[[JobRow], bool]
+    ) -> None:
         status, stdout, stderr = self._run(command := [*verb, *jobs])
         if not status:
             return

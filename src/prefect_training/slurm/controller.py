@@ -8,6 +8,8 @@ from prefect_training.slurm.ssh import Connection
 
 
 class Controller:
+    """A client, and one poller for each cluster behind it."""
+
     def __init__(self, connection: Connection | None) -> None:
         self.client = Client(connection)
         self._pollers: dict[str, Poller] = {}

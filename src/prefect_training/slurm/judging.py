@@ -8,7 +8,7 @@ from dataclasses import replace
 from prefect_training.jobs.states import JobState, JobStatus
 from prefect_training.slurm.ledger import Claim, Event
 from prefect_training.slurm.poller import Snapshot
-from prefect_training.slurm.replies import WAITING_FOR_A_PERSON, Row, base_id
+from prefect_training.slurm.replies import WAITING_FOR_A_PERSON, JobRow, base_id
 
 _NEXT_SLOT_FOLLOWS = (JobState.TIMED_OUT, JobState.NODE_FAILED, JobState.PREEMPTED)
 _MEANINGS = {
@@ -102,7 +102,7 @@ def with_sruns_account(failure: JobStatus, log_tail: str) -> JobStatus:
     return failure
 
 
-def _row(snapshot: Snapshot, job_id: str, name: str) -> Row | None:
+def _row(snapshot: Snapshot, job_id: str, name: str) -> JobRow | None:
     """The queue outranks accounting, which lags: it is believed only about the end of a forgotten job."""
     if (row := snapshot.queue.get(job_id)) and row.name == name:
         return row
@@ -123,7 +123,7 @@ def _state_without_slurm(claim: Claim, events: Sequence[Event], snapshot: Snapsh
     return JobState.FAILED if last.kind == "failed" else JobState.LOST
 
 
-def _active(known: JobStatus, row: Row) -> JobStatus:
+def _active(known: JobStatus, row: JobRow) -> JobStatus:
     if row.state is JobState.RUNNING:
         ordinary = row.word in ("RUNNING", "COMPLETING")
         reason = known.reason if ordinary else row.word

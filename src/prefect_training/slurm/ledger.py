@@ -25,6 +25,8 @@ _ARRAY_NAME = re.compile(r"[a-z0-9-]+-[0-9a-f]{12}-x\d+")
 
 
 class Claim(Record):
+    """Says which Slurm job is an attempt's."""
+
     # Empty when a cancel came first, so that no job can ever be the attempt's.
     job_id: str = ""
     cluster: str = ""
@@ -43,8 +45,13 @@ class Claim(Record):
         return [f"{self.job_id}_{n + 1}" for n in range(self.slots)] if self.slots > 1 else [self.job_id]
 
 
-class Ending(Record):
+class FinalStatus(Record):
+    """How an attempt ended, kept for when Slurm has forgotten."""
+
     status: JobStatus
+
+
+Ending = FinalStatus  # Its released name.
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,19 @@ from dataclasses import dataclass, field
 
 from prefect_training.errors import TrainingError
 from prefect_training.slurm.client import Client
-from prefect_training.slurm.replies import Row
+from prefect_training.slurm.replies import JobRow
 
 _LONGEST_PAUSE_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """What the queue and the accounting said at one look."""
+
     # On the monotonic clock, from just before the question was asked.
     taken: float = -math.inf
-    queue: dict[str, Row] = field(default_factory=dict)
-    history: dict[str, Row] = field(default_factory=dict)
+    queue: dict[str, JobRow] = field(default_factory=dict)
+    history: dict[str, JobRow] = field(default_factory=dict)
     # The ids that were looked for in accounting if the queue lacked them.
     asked: frozenset[str] = frozenset()
     history_failed: bool = False

@@ -35,7 +35,7 @@ _SUBMITTED = re.compile(
 
 
 @dataclass(frozen=True)
-class Row:
+class JobRow:
     """What squeue or sacct says about a job or an array element."""
 
     name: str
@@ -49,6 +49,9 @@ class Row:
     @property
     def state(self) -> JobState:
         return _STATES.get(self.word, JobState.RUNNING)
+
+
+Row = JobRow  # Its released name.
 
 
 @dataclass(frozen=True)
@@ -98,16 +101,19 @@ def base_id(job_id: str) -> str:
     return job_id.partition("_")[0]
 
 
-def parse_squeue(output: str) -> dict[str, Row]:
+def parse_squeue(output: str) -> dict[str, JobRow]:
     return _by_id(
-        (ids, Row(name, word, node, _seconds(elapsed), "" if reason == "None" else reason, priority == "0"))
+        (
+            ids,
+            JobRow(name, word, node, _seconds(elapsed), "" if reason == "None" else reason, priority == "0"),
+        )
         for ids, word, node, elapsed, priority, reason, name in _fields(output, 7)
     )
 
 
-def parse_sacct(output: str) -> dict[str, Row]:
+def parse_sacct(output: str) -> dict[str, JobRow]:
     return _by_id(
-        (ids, Row(name, word, "" if " " in node else node, _seconds(elapsed), exit_code=_exit_code(code)))
+        (ids, JobRow(name, word, "" if " " in node else node, _seconds(elapsed), exit_code=_exit_code(code)))
         for ids, word, node, elapsed, code, name in _fields(output, 6)
     )
 
@@ -133,15 +139,15 @@ def _fields(output: str, count: int) -> Iterator[list[str]]:
             yield [fields[0], re.split(r"[ +]", fields[1])[0], *fields[2:]]
 
 
-def _by_id(rows: Iterable[tuple[str, Row]]) -> dict[str, Row]:
-    found: dict[str, Row] = {}
+def _by_id(rows: Iterable[tuple[str, JobRow]]) -> dict[str, JobRow]:
+    found: dict[str, JobRow] = {}
     for ids, row in rows:
         for job_id in expand_ids(ids):
             found[job_id] = min(found[job_id], row, key=_precedence) if job_id in found else row
     return found
 
 
-def _precedence(row: Row) -> tuple[bool, bool, bool]:
+def _precedence(row: JobRow) -> tuple[bool, bool, bool]:
     """A job of several parts is active while any part is, and has completed only if all have."""
     return row.state.ended, row.state is JobState.COMPLETED, row.state is JobState.CANCELLED
 

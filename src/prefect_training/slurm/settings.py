@@ -11,6 +11,8 @@ from prefect_training.jobs.units import Duration
 
 
 class SlurmSettings(BaseModel):
+    """How to reach a cluster, and where its jobs go by default."""
+
     work_dir: Annotated[Text, Field(min_length=1)] = Field(
         title="Work folder",
         description="Holds jobs' records, logs and models. Every node must see it, at the same path.",

@@ -122,6 +122,8 @@ class _Session:
 
 
 class Connection:
+    """Calls the functions of `agent` on a login node."""
+
     def __init__(self, host: str, options: Sequence[str]) -> None:
         self.host = host
         defaults = [word for default in _DEFAULTS for word in ("-o", default)]

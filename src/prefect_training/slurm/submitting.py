@@ -13,14 +13,16 @@ from prefect_training.jobs.files import Files
 from prefect_training.jobs.records import Attempt
 from prefect_training.slurm import ledger
 from prefect_training.slurm.batch import Batch
-from prefect_training.slurm.client import Client, Refused, SubmitLimit
+from prefect_training.slurm.client import Client, SbatchRefused, SubmitLimit
 from prefect_training.slurm.ledger import Claim
-from prefect_training.slurm.replies import Row, base_id
+from prefect_training.slurm.replies import JobRow, base_id
 from prefect_training.slurm.request import Request
 from prefect_training.slurm.strays import cancel_strays, held_jobs
 
 
 class Submitter:
+    """Submits and cancels attempts, and finishes what a dead submitter left half done."""
+
     def __init__(self, files: Files, client: Client) -> None:
         self._files = files
         self._client = client
@@ -117,7 +119,7 @@ class Submitter:
             ledger.publish_array(self._files, attempts)
         try:
             job_id, cluster = self._client.submit(batch.arguments(), batch.script())
-        except Refused as refusal:
+        except SbatchRefused as refusal:
             raise request.explain_refusal(attempts[0].name, str(refusal)) from None
         for _ in lanes:
             self._lanes.popleft()
@@ -142,7 +144,7 @@ class Submitter:
         return dict(zip(offers, Claim.publish(self._files, records), strict=True))
 
 
-def _rows(queue: Mapping[str, Row], claims: Iterable[Claim]) -> dict[str, Row]:
+def _rows(queue: Mapping[str, JobRow], claims: Iterable[Claim]) -> dict[str, JobRow]:
     """An old id may by now be another job's, so the name must match too."""
     return {
         part: row

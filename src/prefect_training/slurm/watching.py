@@ -14,7 +14,7 @@ from prefect_training.jobs.states import JobState, JobStatus
 from prefect_training.jobs.units import format_duration
 from prefect_training.slurm import judging, ledger
 from prefect_training.slurm.controller import Controller
-from prefect_training.slurm.ledger import Claim, Ending, Event
+from prefect_training.slurm.ledger import Claim, Event, FinalStatus
 from prefect_training.slurm.poller import Snapshot
 from prefect_training.slurm.settings import SlurmSettings
 from prefect_training.slurm.strays import cancel_strays
@@ -26,6 +26,8 @@ _OWN_WAITS = ("JobArrayTaskLimit", "Dependency ")
 
 @dataclass(eq=False)
 class _Watched:
+    """A claimed attempt, and what is known of it so far."""
+
     attempt: Attempt
     claim: Claim
     status: JobStatus
@@ -38,6 +40,8 @@ class _Watched:
 
 
 class Watcher:
+    """Tells each attempt's status from its own events and from what Slurm says."""
+
     def __init__(self, files: PosixFiles, controller: Controller, settings: SlurmSettings) -> None:
         self._files = files
         self._controller = controller
@@ -71,7 +75,7 @@ class Watcher:
         """An attempt is watched from the moment at which its submission is whole."""
         claims = ledger.read_claims(self._files, attempts)
         contents = self._files.read([attempt.path("events") for attempt in claims])
-        endings = Ending.read(self._files, [attempt.path("end.json") for attempt in claims])
+        endings = FinalStatus.read(self._files, [attempt.path("end.json") for attempt in claims])
         for (attempt, claim), content, ending in zip(claims.items(), contents, endings, strict=True):
             if not claim.job_id:
                 status = JobStatus(attempt.job_name, JobState.CANCELLED, "it had not been submitted")
@@ -197,6 +201,6 @@ class Watcher:
             elif status.state is JobState.FAILED:
                 tail = self._files.read_part(job.attempt.path("log"), -_LOG_TAIL_BYTES, _LOG_TAIL_BYTES)
                 status = judging.with_sruns_account(status, tail.decode(errors="replace"))
-            endings[job.attempt.path("end.json")] = Ending(status=status)
-        for job, ending in zip(ended, Ending.publish(self._files, endings), strict=True):
+            endings[job.attempt.path("end.json")] = FinalStatus(status=status)
+        for job, ending in zip(ended, FinalStatus.publish(self._files, endings), strict=True):
             job.status = ending.status

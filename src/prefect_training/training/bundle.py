@@ -22,6 +22,8 @@ from prefect_training.training.metric_files import SNAPSHOT_TIME
 
 @dataclass(frozen=True)
 class Bundle:
+    """Files held in memory, known by their content."""
+
     files: Mapping[str, bytes] = field(repr=False)
     executable: frozenset[str] = frozenset()
 

@@ -76,6 +76,8 @@ class TrialFacts(NamedTuple):
 
 
 class Located(Protocol):
+    """Anything that says where its data lies, such as a `Dataset`."""
+
     @property
     def location(self) -> str: ...
 

@@ -27,6 +27,8 @@ def relayed_pattern(name: str) -> str:
 
 
 class Relay:
+    """Follows a job's metrics, and turns new values into lines for its log."""
+
     def __init__(self, metrics: Mapping[str, Mapping[str, str]]) -> None:
         self._takes = {name: metric.get("take", "last") for name, metric in metrics.items()}
         self._files = {

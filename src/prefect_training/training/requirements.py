@@ -62,6 +62,8 @@ def _read(path: Path) -> str:
 
 
 class _Gathering:
+    """Reads requirements, and collects in `bundle` the files that they name."""
+
     def __init__(self, training: Training) -> None:
         self._training = training
         self._files_read = 0

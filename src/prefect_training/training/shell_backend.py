@@ -43,6 +43,8 @@ Launch = JobScript  # Its released name.
 
 
 class ShellBackend(Backend):
+    """Stages a job's code and data, and writes the bash that starts it."""
+
     files: PosixFiles
 
     def __init__(self, files: PosixFiles, python: str | None, setup: Sequence[str]) -> None:

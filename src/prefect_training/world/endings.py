@@ -40,6 +40,8 @@ def is_echo(error: str) -> bool:
 
 
 class Ending(NamedTuple):
+    """How and when one rank ended."""
+
     rank: int
     host: str
     kind: str

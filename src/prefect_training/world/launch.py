@@ -126,13 +126,13 @@ def main(argv: list[str] | None = None, observer: Observer | None = None) -> Non
 def supervise(node: World, processes: int, options: Options, observer: Observer | None = None) -> None:
     from prefect_training.world.peers import meet
     from prefect_training.world.ranks import Command
-    from prefect_training.world.supervision import Supervisor
+    from prefect_training.world.supervision import RankKeeper
 
     if processes > 1:
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, count_cpus(os.environ) // processes)))
     job = os.environ.get("SLURM_JOB_ID_HET_GROUP_0") or os.environ.get("SLURM_JOB_ID", "")
     counts, links = meet(node, processes, job, options.timeout) if node.nodes > 1 else ([processes], [])
-    status = Supervisor(node, counts, links, observer).run(Command(options.words, options.program))
+    status = RankKeeper(node, counts, links, observer).run(Command(options.words, options.program))
     sys.stdout.flush()
     os._exit(status)  # At once: srun may kill the nodes that are slower to leave, and report that instead.
 

@@ -18,6 +18,8 @@ class Observer(Protocol):
 
 
 class Log:
+    """The one writer of a node's output."""
+
     def __init__(self, observer: Observer | None = None) -> None:
         self.observer = observer
         # srun joins two streams wherever it likes, so news is only sure of its own line if there is one.

@@ -23,8 +23,8 @@ SECONDS_BEFORE_KILL = 10
 LOG_SETTLING_SECONDS = 0.3
 
 
-class Supervisor:
-    """`counts` is the number of ranks on each node."""
+class RankKeeper:
+    """Starts a node's ranks and sees them end together. `counts` is the number of ranks on each node."""
 
     def __init__(self, node: World, counts: list[int], links: list[Link], observer: Observer | None) -> None:
         self.log = Log(observer if node.node_rank == 0 else None)
@@ -141,3 +141,6 @@ class Supervisor:
         while not is_first and self.links and self.links[0].receive() is not None:
             pass
         return ending.exit_status
+
+
+Supervisor = RankKeeper  # Its released name.

@@ -8,6 +8,8 @@ from prefect_training.world.model import WorldError
 
 
 class Variables:
+    """An environment to read from."""
+
     def __init__(self, env: Mapping[str, str]) -> None:
         self._env = env
 
