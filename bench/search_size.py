@@ -76,8 +76,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as few, tempfile.TemporaryDirectory() as many:
             small, large = measure(strategy, 500, few), measure(strategy, 5000, many)
         print(
-            f"| `{strategy}` | {small[0] * 1000:.0f} / {large[0] * 1000:.0f} | {small[1]:.2f} / {large[1]:.2f} "
-            f"| {large[1] / small[1]:.1f} | {small[2]:.1f} / {large[2]:.1f} | {large[2] / small[2]:.1f} |"
+            f"| `{strategy}` | {small[0] * 1000:.0f} / {large[0] * 1000:.0f} | {small[1]:.2f} / "
+            f"{large[1]:.2f} | {large[1] / small[1]:.1f} | {small[2]:.1f} / {large[2]:.1f} "
+            f"| {large[2] / small[2]:.1f} |"
         )
 
 

@@ -170,7 +170,8 @@ def test_the_pruners_give_optunas_verdicts(fields, pruner):
         for step in range(1, 21):
             history.append(level + rng.random() / step)
             theirs.report(history[-1], step)
-            assert (is_behind := search.should_prune(number, history)) == theirs.should_prune()
+            is_behind = search.should_prune(number, history)
+            assert is_behind == theirs.should_prune()
             if is_behind:
                 break
         state, stopped = "pruned" if is_behind else "completed", stopped + is_behind

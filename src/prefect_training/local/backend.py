@@ -23,9 +23,8 @@ from prefect_training.jobs.states import JobState, JobStatus
 from prefect_training.jobs.work import Work
 from prefect_training.local import markers, process_tree
 from prefect_training.local.slots import WHOLE_GPU
+from prefect_training.local.standby import Standby
 from prefect_training.training.shell_backend import ShellBackend
-
-_LAUNCH = "import sys; sys.path[:] = sys.argv[1:]; import prefect_training.local.launcher as it; it.main()"
 
 
 def visible_gpus() -> list[str]:
@@ -58,6 +57,8 @@ class LocalBackend(ShellBackend):
         super().__init__(DiskFiles(work_dir), python, setup)
         self._max_jobs = max_jobs
         self._given_gpus = gpus
+        self._standby: Standby | None = None
+        self._has_submitted = False
 
     @cached_property
     def gpus(self) -> list[str]:
@@ -114,19 +115,18 @@ class LocalBackend(ShellBackend):
                 link = submission.attempt.path(f"queued{os.path.basename(draft)}")
                 os.link(draft, link)
                 os.replace(link, submission.attempt.path("queued"))
-            launcher = subprocess.run(
-                # From the staged copy, which an upgrade cannot change under a long queue.
-                [sys.executable, "-S", "-c", _LAUNCH, self.package_folder, *filter(None, sys.path)],
-                stdin=batch_file,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                start_new_session=True,
-            )
-        if launcher.returncode:
+            waiting, self._standby = self._standby, None
+            launcher = waiting if waiting and waiting.is_waiting else Standby(self.package_folder)
+            complaint = launcher.launch(batch_file.fileno())
+        if complaint is not None:
             raise TrainingError(
-                f"Jobs cannot be started from {self.files.root}. Mend this, or use another work_dir:\n"
-                + launcher.stderr.decode(errors="replace").rstrip().rpartition("\n")[2]
+                f"Jobs cannot be started from {self.files.root}. Mend this, or use another work_dir:\n{complaint}"
             )
+        # A second batch is the sign of a series.
+        self._standby, self._has_submitted = (
+            Standby(self.package_folder) if self._has_submitted else None,
+            True,
+        )
 
     def poll(self, attempts: Sequence[Attempt]) -> list[JobStatus | None]:
         return [self._status(attempt) for attempt in attempts]

@@ -1,10 +1,11 @@
 """Starts a batch of local attempts as slots come free, so that a long queue costs one process.
 
-The batch is read from standard input, a file whose lock tells watchers that this process lives.
+The batch is a file that is passed over standard input. Its lock tells watchers that this process lives.
 """
 
 import json
 import os
+import socket
 import sys
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -43,6 +44,15 @@ def launch(batch: dict[str, Any], slots: Slots) -> None:
 
 
 def main() -> None:
+    # The wrapper needs it, and there may be time to spare now.
+    with suppress(ImportError):
+        import ctypes  # noqa: F401
+    with socket.socket(fileno=os.dup(0)) as line:
+        _, batches, _, _ = socket.recv_fds(line, 1, 1)
+    if not batches:
+        return
+    os.dup2(batches[0], 0)
+    os.close(batches[0])
     given = json.load(sys.stdin)
     slots = Slots(given["slots"], given["gpus"])
     # Leave the process that started us, and its output, at once.
