@@ -298,3 +298,38 @@ def test_750_trials_are_summarised_whole_and_waiting_costs_the_same_each_cycle(
     assert len(cycles) > 8
     assert max(len(cycle.strip().splitlines()) for cycle in cycles) <= 3
     assert len(summary.strip().splitlines()) <= 20
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"strategy": "asha"}, "strategy: asha"),
+        ({"space": {"x": {"low": 0, "high": 8, "step": 2}}}, r"step \(in space.x\)"),
+        ({"space": {"x": [1, 2], "y": {"values": [1], "when": {"x": 1}}}}, r"when \(in space.y\)"),
+        ({"first": [{"x": 0.5}]}, "first"),
+        ({"learn_from": "old"}, "learn_from"),
+        ({"retry_failed": True}, "retry_failed"),
+        (
+            {
+                "objective": ["a", "b"],
+                "direction": ["min", "max"],
+                "training_fields": {"metrics": ["a", "b"]},
+            },
+            "a list of objectives",
+        ),
+    ],
+)
+def test_what_the_service_lacks_is_refused_by_name(fields, named, scripted, search, tune):
+    with pytest.raises(InvalidInput, match=f"cannot take {named}"):
+        tune(search(**fields))
+    assert not scripted.sagemaker.tuning_jobs
+
+
+def test_an_edit_under_one_key_pays_for_no_second_job(scripted, search):
+    def tune(**fields):
+        return scripted.block().run_tuning(search(**fields), Run("key", searches=set()), lambda result: None)
+
+    first = tune()
+    with pytest.raises(InvalidInput, match=r"(?s)space.x.high was 1.0 and is now 2.0.*warm_start"):
+        tune(space={"x": {"low": 0.0, "high": 2.0}})
+    assert tune().id == first.id == only_job(scripted)["HyperParameterTuningJobName"]

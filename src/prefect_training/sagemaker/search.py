@@ -119,13 +119,12 @@ class Search:
         self._backend.check(tuning)
         identity = identify(tuning, self._run.scope, self._backend.place)
         ledger = Ledger(self._backend.files, label(tuning.name, identity))
-        # Format 1 began its tuning jobs with no record here.
-        if not tuning_attempt(ledger):
-            refuse_edit(
-                tuning, ledger, self._run, self._holds_work, "It can learn from this one by warm_start."
-            )
-        elif self._run.searches is not None:
+        if self._run.searches is not None:
             self._run.searches.add(ledger.id)
+            # Format 1 began its tuning jobs with no record in the ledger.
+            if not tuning_attempt(ledger):
+                offer = "It can learn from this one by warm_start."
+                refuse_edit(tuning, ledger, self._run, self._holds_work, offer)
         if records:
             ledger.open(self._nothing(ledger.id))
             record_opening(ledger, tuning, identity, self._run, trial_budget(tuning))
