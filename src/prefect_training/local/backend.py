@@ -120,7 +120,8 @@ class LocalBackend(ShellBackend):
             complaint = launcher.launch(batch_file.fileno())
         if complaint is not None:
             raise TrainingError(
-                f"Jobs cannot be started from {self.files.root}. Mend this, or use another work_dir:\n{complaint}"
+                f"Jobs cannot be started from {self.files.root}. Mend this, or use another work_dir:\n"
+                + complaint
             )
         # A second batch is the sign of a series.
         self._standby, self._has_submitted = (
