@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from prefect_training.sagemaker.backend import SageMakerBackend
     from prefect_training.tuning.description import Tuning
     from prefect_training.tuning.result import TuningResult
+    from prefect_training.tuning.stored import StoredSearch
 
 
 class SageMaker(Compute, Settings):
@@ -72,6 +73,11 @@ class SageMaker(Compute, Settings):
         from prefect_training.sagemaker.results import find_job, read_history
 
         return read_history(find_job(self.backend().aws, name)).result
+
+    def _kind_of_search(self) -> type[StoredSearch]:
+        from prefect_training.sagemaker.stored import StoredTuningJob
+
+        return StoredTuningJob
 
     def _with_awaited_data(self, backend: SageMakerBackend) -> SageMakerBackend:
         from prefect_training.sagemaker.s3 import Data

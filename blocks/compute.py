@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from prefect_training.training.shell_backend import ShellBackend
     from prefect_training.tuning.description import Tuning
     from prefect_training.tuning.result import TuningResult
+    from prefect_training.tuning.stored import StoredSearch
     from prefect_training.tuning.study import Study
 
 Shell = TypeVar("Shell", bound="ShellBackend")
@@ -100,6 +101,19 @@ class Compute(Block, ABC):
         from prefect_training.tuning.ledger import Ledger
 
         return Ledger(self.backend().files, name).result()
+
+    def stored_searches(self, run: Run) -> list[StoredSearch]:
+        """Every search that was begun here."""
+        return self._kind_of_search().all(self.backend(), run)
+
+    def stored_search(self, key: str, run: Run) -> StoredSearch:
+        """The search that has this key or id."""
+        return self._kind_of_search().find(self.backend(), key, run)
+
+    def _kind_of_search(self) -> type[StoredSearch]:
+        from prefect_training.tuning.stored import StoredSearch
+
+        return StoredSearch
 
     def way_to_jobs(self) -> dict[str, Any]:
         """The fields with which any process finds this block's jobs. Not those that may hold secrets."""

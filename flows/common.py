@@ -46,6 +46,10 @@ def say_how_to_resume(key: str | None) -> None:
 def begin(flow_name: str, key: str | None, output: str | Path | None, compute: Compute) -> Path:
     """Say how to resume this run, and make its output folder, before anything is spent."""
     say_how_to_resume(key)
+    return output_folder(flow_name, key, output, compute)
+
+
+def output_folder(flow_name: str, key: str | None, output: str | Path | None, compute: Compute) -> Path:
     run = current_run(key, compute)
     if not output:
         make_output_folder("outputs")

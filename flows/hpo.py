@@ -93,10 +93,14 @@ def hpo(
     summarise("The search:", describe_choices(tuning))
     inputs.prepare(key)
     tuning, note = inputs.prepared(tuning), inputs.note
-    result, model = tune_or_report(tuning, block, key, folder, note), None
+    return fetch_and_report(tune_or_report(tuning, block, key, folder, note), block, folder, note)
+
+
+def fetch_and_report(result: TuningResult, compute: Compute, folder: Path, note: str) -> TuningResult:
+    model = None
     try:
         with suppress(NoModel):
-            model = download_best_model(result, folder / "model", compute=block)
+            model = download_best_model(result, folder / "model", compute=compute)
     finally:
         report_tuning(result, model, folder, note=note)
     summarise("The search is done.", outcome(result, model, folder))

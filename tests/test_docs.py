@@ -52,7 +52,7 @@ def test_the_flags_that_pages_show_exist(name, capsys):
             command = rf"^(?:prefect-training {name}|python flows/{name}\.py) (.*)"
             for line in re.findall(command, code.replace("\\\n", " "), re.MULTILINE):
                 words = shlex.split(line.partition(" -- ")[0], comments=True)
-                subcommand = tuple(words[:1] if name == "jobs" else ())
+                subcommand = tuple(words[:1] if name in ("jobs", "searches") else ())
                 shown |= {(subcommand, word.partition("=")[0]) for word in words if word.startswith("--")}
     for subcommand, flag in shown | {((), "--help")}:
         with contextlib.suppress(SystemExit):

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from prefect_training import Job, Model, Training, Tuning, TuningResult, blocks
+from prefect_training import InvalidInput, Job, Model, Training, Tuning, TuningResult, blocks
 from prefect_training.archive import records
 from prefect_training.benchmarks.history import History
+from prefect_training.cli import searches_command
 from prefect_training.jobs.run import Run
 from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.local.backend import LocalBackend
@@ -80,3 +81,22 @@ def test_a_benchmark_history_opens(work):
 def test_saved_blocks_load_whole(kind, work):
     saved = json.loads((work / f"blocks/{kind.get_block_type_slug()}.json").read_text())
     assert saved.items() <= kind(**saved).model_dump(mode="json").items()
+
+
+def test_the_searches_command_opens_a_study(work, monkeypatch, capsys):
+    monkeypatch.setattr(searches_command, "read_compute", lambda name: blocks.LocalMachine(work_dir=work))
+    for command in ("list", "watch key", "export key", "cancel key"):
+        searches_command.main(command.split())
+    printed = capsys.readouterr().out
+    assert "waiting with no driver" in printed
+    assert "1     1      completed  0.46478" in printed
+    assert "has 2 trials" in printed
+    assert "run its original command with --key key" in printed
+    with pytest.raises(InvalidInput, match="original command"):
+        searches_command.attach("key")
+    study(work, max_trials=2)
+    with pytest.raises(InvalidInput, match="no terminal"):
+        searches_command.clean("key")
+    assert len(list(work.glob("jobs/*/1.model"))) == 2
+    searches_command.clean("key", yes=True)
+    assert [path.parent.name for path in work.glob("jobs/*/1.model")] == ["tune-trial-1-01c6b937d6b8"]

@@ -162,6 +162,18 @@ class MemoryFiles(PosixFiles):
             inside = (at.removeprefix(f"{folder}/") for at in site.files if at.startswith(f"{folder}/"))
             return sorted({path.partition("/")[0] for path in inside})
 
+    def sizes(self, locations):
+        with self._call("sizes") as site:
+            found = [
+                [len(site.files[at]) for at in site.files if at.startswith(f"{top}/")] for top in locations
+            ]
+            return [sum(sizes) if sizes else None for sizes in found]
+
+    def remove(self, locations):
+        with self._call("remove") as site:
+            for at in [at for at in site.files if at.startswith(tuple(f"{top}/" for top in locations))]:
+                del site.files[at]
+
     @contextmanager
     def try_lock(self, location):
         locks = self._call._site.locks

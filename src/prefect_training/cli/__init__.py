@@ -16,6 +16,7 @@ COMMANDS = {
     "unarchive": ("archive.command", "Unpack archives, all or nothing."),
     "check-coco": ("coco.command", "Say what is wrong with a COCO data set."),
     "plot": ("benchmarks.command", "Plot existing benchmark results."),
+    "searches": ("cli.searches_command", "List searches; watch, attach to, cancel, clean or export one."),
     "jobs": ("cli.jobs_command", "List jobs, read their logs or cancel them."),
     "block": ("deployments.block", "Save a Slurm, SageMaker or local block."),
     "deploy": ("deployments.deploy", "Deploy every flow to a work pool, with the automations."),

@@ -7,14 +7,18 @@ import fcntl
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from prefect_training.errors import InvalidInput, TrainingError, TransientError
+from prefect_training.files.removal import remove_in_job, size_in_job
 from prefect_training.files.walk import MOST_LISTED, Entry, is_hidden, listing_of, walk
 from prefect_training.jobs.claims import create_whole
 from prefect_training.jobs.files import PASSING_ERRORS, PosixFiles
+
+T = TypeVar("T")
 
 _IGNORE_ALL = b"# Written by prefect-training.\n*\n"
 # Data up to this size is also compared by content, since every checkout gives it new times.
@@ -121,6 +125,18 @@ class DiskFiles(PosixFiles):
     def fetch(self, location: str, destination: Path) -> None:
         if os.path.isdir(location):
             shutil.copytree(location, destination, dirs_exist_ok=True, ignore_dangling_symlinks=True)
+
+    def sizes(self, locations: Sequence[str]) -> list[int | None]:
+        return self._in_jobs(size_in_job, locations)
+
+    def remove(self, locations: Sequence[str]) -> None:
+        self._in_jobs(remove_in_job, locations)
+
+    def _in_jobs(self, act: Callable[[bytes, bytes], T], locations: Sequence[str]) -> list[T]:
+        try:
+            return [act(os.fsencode(f"{self.root}/jobs"), os.fsencode(at)) for at in locations]
+        except OSError as error:
+            raise TrainingError(f"Cannot clean {self.root}: {error}. Check the permissions.") from None
 
     def read_part(self, location: str, offset: int, limit: int) -> bytes:
         return _read(location, offset, limit) or b""

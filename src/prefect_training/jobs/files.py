@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
+from prefect_training.errors import InvalidInput
+
 # What NFS and Lustre say during a hiccup.
 PASSING_ERRORS = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ESHUTDOWN)
 
@@ -50,6 +52,20 @@ class Files(ABC):
     @abstractmethod
     def fetch(self, location: str, destination: Path) -> None:
         """Copy what the folder at a location holds into a folder on the worker."""
+
+    def sizes(self, locations: Sequence[str]) -> list[int | None]:
+        """The bytes that `remove` would free at each location, or None where it would remove nothing."""
+        raise self._cannot_delete()
+
+    def remove(self, locations: Sequence[str]) -> None:
+        """Delete each file or folder that lies directly in a job's folder, and no other. Follows no link."""
+        raise self._cannot_delete()
+
+    def _cannot_delete(self) -> InvalidInput:
+        return InvalidInput(
+            f"Nothing can be deleted in {self.root} from here. "
+            "Use that storage's own tools, such as a lifecycle rule in S3."
+        )
 
     def try_lock(self, location: str) -> AbstractContextManager[bool]:
         """Whether the lock was free. If so, it is held until the block ends or the process dies.

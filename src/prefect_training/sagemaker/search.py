@@ -77,6 +77,7 @@ class Search:
             if isinstance(tuning, Tuning)
             else TuningRequest.of(tuning)
         )
+        self._given = tuning
         self._backend = backend
         self._run = run
         self._supervisor = Supervisor(
@@ -114,7 +115,8 @@ class Search:
         return result
 
     def _claim_key(self, records: bool) -> None:
-        if not isinstance(tuning := self._work, Tuning):
+        # The record has it as it was given, or its labels would be added to its name a second time.
+        if not (isinstance(tuning := self._work, Tuning) and isinstance(given := self._given, Tuning)):
             return
         self._backend.check(tuning)
         identity = identify(tuning, self._run.scope, self._backend.place)
@@ -124,10 +126,10 @@ class Search:
             # Format 1 began its tuning jobs with no record in the ledger.
             if not tuning_attempt(ledger):
                 offer = "It can learn from this one by warm_start."
-                refuse_edit(tuning, ledger, self._run, self._holds_work, offer)
+                refuse_edit(given, ledger, self._run, self._holds_work, offer)
         if records:
             ledger.open(self._nothing(ledger.id))
-            record_opening(ledger, tuning, identity, self._run, trial_budget(tuning))
+            record_opening(ledger, given, identity, self._run, trial_budget(tuning))
 
     def _holds_work(self, earlier: Ledger) -> bool:
         if not (attempt := tuning_attempt(earlier)) or not (status := self._backend.poll([attempt])[0]):

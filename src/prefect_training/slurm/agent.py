@@ -1,6 +1,7 @@
 """Runs commands and file operations on a login node, for requests that arrive as lines of JSON.
 
-This file is sent over the SSH connection, behind the walker. It needs only Python 3.6's standard library.
+This file is sent over the SSH connection, behind the two that it imports from.
+It needs only Python 3.6's standard library.
 """
 # ruff: noqa: UP022, UP037
 
@@ -18,6 +19,7 @@ import threading
 import time
 from typing import IO, Any
 
+from prefect_training.files.removal import remove_in_job, size_in_job
 from prefect_training.files.walk import files_below, is_hidden, listing_of
 
 # A connection can die without either end being told, and the locks must not stay with it.
@@ -146,6 +148,15 @@ def stamp(path: str) -> "tuple[str, dict[str, str]]":
     return hashlib.sha256(json.dumps(files).encode()).hexdigest(), listing
 
 
+def sizes(jobs: str, paths: "list[str]") -> "list[int | None]":
+    return [size_in_job(_bytes(jobs), _bytes(path)) for path in paths]
+
+
+def remove(jobs: str, paths: "list[str]") -> None:
+    for path in paths:
+        remove_in_job(_bytes(jobs), _bytes(path))
+
+
 def lock(path: str, owner: str) -> bool:
     write(path, 0, "", 0o666)
     file = _locks.pop(owner, None) or open(_bytes(path), "ab")  # noqa: SIM115
@@ -166,7 +177,7 @@ def unlock(owner: str) -> None:
 
 def serve() -> None:
     operations = (run, run_script, resolve, read, write, publish, move_in, names, tree, stamp, lock, unlock)
-    by_name: "dict[str, Any]" = {operation.__name__: operation for operation in operations}
+    by_name: "dict[str, Any]" = {operation.__name__: operation for operation in (*operations, sizes, remove)}
     speaking, heard = threading.Lock(), [time.monotonic()]
 
     def answer(number: int, operation: str, arguments: "list[Any]") -> None:

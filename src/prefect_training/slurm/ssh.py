@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from prefect_training.errors import InvalidInput, TrainingError, TransientError
-from prefect_training.files import walk
+from prefect_training.files import removal, walk
 from prefect_training.jobs.files import PASSING_ERRORS
 from prefect_training.slurm import agent
 
@@ -41,7 +41,7 @@ _LOGIN_SECONDS = 120
 _PATIENCE_SECONDS = 30
 # Longer than any Slurm command is given. Listing data and installing packages take what they take.
 _REPLY_SECONDS = 240
-_UNHURRIED = ("tree", "stamp", "run_script")
+_UNHURRIED = ("tree", "stamp", "run_script", "sizes", "remove")
 
 
 class _Session:
@@ -74,8 +74,8 @@ class _Session:
         except TimeoutError:
             self._ssh.kill()
             raise ConnectionError("the login did not finish") from None
-        source = Path(walk.__file__).read_bytes() + Path(agent.__file__).read_bytes()
-        # The login node has no package to import the walker from.
+        source = b"".join(Path(str(module.__file__)).read_bytes() for module in (walk, removal, agent))
+        # The login node has no package to import from.
         source = re.sub(rb"(?m)^from prefect_training\..*", b"", source)
         self._send(b"%d\n%s" % (len(source), source))
         threading.Thread(target=self._keep_alive, daemon=True).start()

@@ -113,6 +113,12 @@ class SshFiles(PosixFiles):
 
         _for_each([facts for facts in self._call("tree", location) if facts[0]], download)
 
+    def sizes(self, locations: Sequence[str]) -> list[int | None]:
+        return list(self._call("sizes", f"{self.root}/jobs", locations))
+
+    def remove(self, locations: Sequence[str]) -> None:
+        self._call("remove", f"{self.root}/jobs", locations)
+
     @contextmanager
     def try_lock(self, location: str) -> Iterator[bool]:
         owner = uuid4().hex

@@ -2,10 +2,11 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from prefect_training.errors import InvalidInput
+from prefect_training.errors import InvalidInput, TrainingError, TransientError
 from prefect_training.jobs.config import validated
 from prefect_training.jobs.files import Files
 from prefect_training.jobs.records import Attempt, job_folder, latest_attempts
@@ -67,19 +68,36 @@ def stored_tuning(ledger: Ledger, *, to_run: bool = False) -> Tuning | None:
 
 
 def keys_of(files: Files) -> dict[str, str]:
-    """Each search's key, by its id. It is empty where format 1 left no way to tell."""
-    ledgers, keys = Ledger.all(files), {}
-    openings = Opening.read(files, [ledger.series_path(Opening, 1) for ledger in ledgers])
-    for ledger, opening in zip(ledgers, openings, strict=True):
-        keys[ledger.id] = opening.key if opening else ledger.key_of_format_1()
+    """Each search's key, by its id. It is empty where format 1, or damage, left no way to tell."""
+    ledgers = Ledger.all(files)
+    keys, names = {ledger.id: "" for ledger in ledgers}, {}
+    paths, openings = [ledger.series_path(Opening, 1) for ledger in ledgers], {}
+    with _passing_over_damage():
+        openings = dict(zip(ledgers, Opening.read(files, paths), strict=True))
+    for ledger in ledgers:
+        with _passing_over_damage():
+            opening = openings[ledger] if openings else ledger.numbered(Opening, 1)
+            keys[ledger.id] = opening.key if opening else ledger.key_of_format_1()
+            if not keys[ledger.id] and ledger.entries():
+                names[ledger.id] = ledger.heading().name
     # One with no finished trial has the key that no other search accounts for.
-    untold = [ledger for ledger in ledgers if not keys[ledger.id] and ledger.entries()]
-    names = {ledger.id: ledger.heading().name for ledger in untold}
     for id, name in names.items():
-        spare = _keys_of_first_trials(files, name) - set(keys.values())
-        if len(spare) == list(names.values()).count(name) == 1:
-            keys[id] = spare.pop()
+        with _passing_over_damage():
+            spare = _keys_of_first_trials(files, name) - set(keys.values())
+            if len(spare) == list(names.values()).count(name) == 1:
+                keys[id] = spare.pop()
     return keys
+
+
+@contextmanager
+def _passing_over_damage() -> Iterator[None]:
+    """One search's bad record must not stand in the way of every other search."""
+    try:
+        yield
+    except TransientError:
+        raise
+    except (TrainingError, OSError):
+        pass
 
 
 def _keys_of_first_trials(files: Files, name: str) -> set[str]:
@@ -98,9 +116,11 @@ def began_otherwise(files: Files, key: str, tuning: Tuning) -> bool:
     return (tuning.name, tuning.strategy) not in [(at.name, at.strategy) for at in headings]
 
 
-def find_search(files: Files, key: str, other_than: str = "") -> Ledger:
+def find_search(
+    files: Files, key: str, other_than: str = "", keys: Mapping[str, str] | None = None
+) -> Ledger:
     """By its key or its id."""
-    key, keys = key.strip(), keys_of(files)
+    key, keys = key.strip(), keys or keys_of(files)
     found = [Ledger(files, id) for id, own in keys.items() if key in (id, own.strip()) and id != other_than]
     if not (key and found):
         raise InvalidInput(
@@ -119,7 +139,10 @@ def find_search(files: Files, key: str, other_than: str = "") -> Ledger:
 
 def unfinished_attempts(ledger: Ledger) -> dict[int, Attempt]:
     """The jobs of the trials that are asked for and not told, found without driving the search."""
-    numbers = [number for number, entry in enumerate(ledger.entries()) if not entry.told]
+    return trial_attempts(ledger, [number for number, entry in enumerate(ledger.entries()) if not entry.told])
+
+
+def trial_attempts(ledger: Ledger, numbers: Sequence[int], key: str | None = None) -> dict[int, Attempt]:
     if not numbers:
         return {}
     files, name = ledger.files, ledger.heading().name
@@ -130,10 +153,8 @@ def unfinished_attempts(ledger: Ledger) -> dict[int, Attempt]:
         }
         return {folders[folder]: at for folder, at in latest_attempts(files, list(folders)).items()}
     # Format 1 did not keep a search's whole identity, so its jobs are known by name and key.
-    key, stems = (
-        keys_of(files)[ledger.id],
-        {job_folder(files.root, trial_name(name, at), ""): at for at in numbers},
-    )
+    key = keys_of(files)[ledger.id] if key is None else key
+    stems = {job_folder(files.root, trial_name(name, at), ""): at for at in numbers}
     every = (f"{files.root}/jobs/{job}" for job in files.names(f"{files.root}/jobs"))
     found = latest_attempts(files, [folder for folder in every if folder[:-12] in stems])
     return {stems[folder[:-12]]: attempt for folder, attempt in found.items() if attempt.scope == key}

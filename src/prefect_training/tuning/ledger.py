@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, TypeVar
@@ -92,6 +93,7 @@ class Ledger:
     def __init__(self, files: Files, study_id: str) -> None:
         self.files, self.id = files, study_id
         self.folder = f"{files.root}/studies/{study_id}"
+        self._trial_records: dict[str, Any] = {}
 
     @classmethod
     def all(cls, files: Files) -> list["Ledger"]:
@@ -108,14 +110,14 @@ class Ledger:
             files.kinds.add(match[3])
             files.passed = max(files.passed, int(match[4] or 0))
         rounds = dict(sorted(key for key, files in seen.items() if "asked.json" in files.kinds))
-        asked = Asked.read(self.files, [self._path(number, 1, "asked.json") for number in range(len(rounds))])
+        asked = self._read_once(Asked, [self._path(number, 1, "asked.json") for number in range(len(rounds))])
         entries = [
             Entry(record.params, passed=seen[number, rounds[number]].passed, round=rounds[number])
             for number, record in enumerate(asked)
             if record
         ]
         ended = [key for key in rounds.items() if "told.json" in seen[key].kinds]
-        for told in filter(None, Told.read(self.files, [self._path(*key, "told.json") for key in ended])):
+        for told in filter(None, self._read_once(Told, [self._path(*key, "told.json") for key in ended])):
             entries[told.trial.number].told = told
         return entries
 
@@ -149,8 +151,7 @@ class Ledger:
     def carried(self, offer: Carried | None = None) -> Carried | None:
         """What was carried over. It is one record first, so that a crash cannot leave half of it."""
         path = f"{self.folder}/carried.json"
-        (carried,) = Carried.publish(self.files, {path: offer}) if offer else Carried.read(self.files, [path])
-        return carried
+        return (Carried.publish(self.files, {path: offer}) if offer else self._read_once(Carried, [path]))[0]
 
     def enter(self, told: Sequence[Told]) -> None:
         """Trials that ran elsewhere."""
@@ -171,7 +172,7 @@ class Ledger:
 
     def count(self, kind: type[Record]) -> int:
         """How many records of a numbered series there are."""
-        return max(map(int, self.marks(kind.__name__.lower())), default=0)
+        return max(map(int, filter(str.isdecimal, self.marks(kind.__name__.lower()))), default=0)
 
     def latest(self, kind: type[AnyRecord]) -> AnyRecord | None:
         return self.numbered(kind, count) if (count := self.count(kind)) else None
@@ -195,13 +196,22 @@ class Ledger:
             )
         return empty
 
-    def result(self) -> TuningResult:
+    def result(self, entries: Sequence[Entry] | None = None) -> TuningResult:
         """The finished trials, for someone who knows only the study's name."""
         heading, opening, carried = self.heading(), self.latest(Opening), self.carried()
         budget = opening and opening.budget + len(carried.told if carried else ())
-        return heading.model_copy(
-            update={"trials": [at.trial for at in self.told().values()], "budget": budget}
-        )
+        trials = [at.told.trial for at in (self.entries() if entries is None else entries) if at.told]
+        return heading.model_copy(update={"trials": trials, "budget": budget})
+
+    def try_to_drive(self) -> AbstractContextManager[bool]:
+        """Whether no other process drives the search. If so, none does until the block ends."""
+        return self.files.try_lock(f"{self.folder}/driver.lock")
+
+    def _read_once(self, kind: type[AnyRecord], paths: Sequence[str]) -> list[AnyRecord | None]:
+        """A record never changes, so whoever watches thousands of trials reads only the new ones."""
+        new = [path for path in paths if not self._trial_records.get(path)]
+        self._trial_records |= zip(new, kind.read(self.files, new), strict=True)
+        return [self._trial_records[path] for path in paths]
 
     def _path(self, number: int, round: int, suffix: str) -> str:
         return f"{self.folder}/{number}{f'-{round}' * (round > 1)}.{suffix}"

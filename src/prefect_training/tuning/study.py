@@ -120,9 +120,12 @@ class Study:
 
     @contextmanager
     def _sole_driver(self) -> Iterator[None]:
-        waiting = False
+        waiting, stops = False, self._ledger.marks("stop")
         while True:
-            with self._backend.files.try_lock(f"{self._ledger.folder}/driver.lock") as free:
+            with self._ledger.try_to_drive() as free:
+                # Or whoever waited would take a cancelled search straight up again.
+                if free and waiting and self._ledger.marks("stop") != stops:
+                    raise self._stopped(self._ledger.result())
                 if free:
                     yield
                     return
@@ -141,8 +144,10 @@ class Study:
         carried_count = len(carried.told) if carried else 0
         own_budget = self._tuning.budget_after(carried_count)
         self._budget = carried_count + own_budget
+        # As it was given: leave to reuse changed code holds for this one fix.
+        given = self._tuning
         self._reopen(self._outdated(fingerprint))
-        self._opening = record_opening(self._ledger, self._tuning, self._identity, self._run, own_budget)
+        self._opening = record_opening(self._ledger, given, self._identity, self._run, own_budget)
         for number, entry in enumerate(self._entries):
             self._search.replay(number, entry.params)
             if entry.told:
@@ -232,10 +237,11 @@ class Study:
                 [at.job for at in self._running.values() if _was_cancelled(at.job)], "failed"
             )
             self._supervisor.stop_all()
-            raise TuningFailed(
-                f"The search {self._ledger.id} was stopped by `searches cancel`. Run it again for the rest.",
-                self._result(),
-            )
+            raise self._stopped(self._result())
+
+    def _stopped(self, result: TuningResult) -> TuningFailed:
+        words = f"The search {self._ledger.id} was stopped by `searches cancel`. Run it again for the rest."
+        return TuningFailed(words, result)
 
     def _start_the_clock(self) -> None:
         """Once the jobs that were left running have been found."""

@@ -1,0 +1,45 @@
+"""Take a stored search to its end, fetch the best model and plot the results."""
+
+from prefect import flow
+
+from prefect_training.blocks.choice import ComputeChoice, load_compute
+from prefect_training.cli.temporary_server import temporary_server
+from prefect_training.flows.common import Output, output_folder, summarise
+from prefect_training.flows.hpo import fetch_and_report, tune_or_report
+from prefect_training.flows.naming import named_after
+from prefect_training.tasks.console import quiet_console
+from prefect_training.tasks.runs import current_run
+from prefect_training.tuning.description import Tuning
+from prefect_training.tuning.keys import stored_tuning
+from prefect_training.tuning.result import TuningResult
+from prefect_training.tuning.stored import StoredSearch
+from prefect_training.tuning.wording import describe_choices
+
+
+@flow(name="attach", flow_run_name=named_after("attach to", "search", otherwise="a search"))
+def attach(search: str, compute: ComputeChoice = None, output: Output = None) -> TuningResult:
+    """It takes the search's id, since a description as a parameter would show its secrets."""
+    block = load_compute(compute)
+    stored = block.stored_search(search, current_run())
+    folder = output_folder("hpo", stored.key, output, block)
+    if tuning := _left_to_run(stored):
+        tuning = tuning.model_copy(update={"training": tuning.training.leaving_out(output)})
+        summarise("The search:", describe_choices(tuning))
+        result = tune_or_report(tuning, block, stored.key, folder, "")
+    else:
+        result = stored.look().result
+    return fetch_and_report(result, block, folder, "")
+
+
+def _left_to_run(search: StoredSearch) -> Tuning | None:
+    """A finished search needs neither its secrets nor its source, which may have changed since."""
+    is_finished = search.look(reads_logs=False).state == "finished"
+    return None if is_finished else stored_tuning(search.ledger, to_run=True)
+
+
+def start(search: StoredSearch, compute: str | None, output: str | None) -> None:
+    """For the command. What can be refused is refused before anybody waits for a server."""
+    if tuning := _left_to_run(search):
+        search.backend.check(tuning)
+    with quiet_console(), temporary_server():
+        attach(search.id, compute, output)

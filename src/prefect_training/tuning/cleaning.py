@@ -1,0 +1,95 @@
+"""What a search's trials leave behind and nobody needs, and deleting it."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from prefect_training.errors import InvalidInput, TrainingError
+from prefect_training.jobs.records import job_folder
+from prefect_training.tuning.ledger import Ledger, trial_name
+from prefect_training.tuning.result import Trial, TuningResult
+from prefect_training.tuning.stored import StoredSearch
+
+_KINDS = {"model": "models", "output": "output folders", "source": "copies of the source"}
+
+
+class Leftover(NamedTuple):
+    """A folder that a trial left."""
+
+    location: str
+    kind: str
+    trial: int
+    size: int
+
+
+class Cleaning(NamedTuple):
+    """What would go, and the numbers of the trials that keep everything for their models' sake."""
+
+    leftovers: list[Leftover]
+    kept: list[int]
+
+
+def plan_cleaning(search: StoredSearch) -> Cleaning:
+    with _at_rest(search):
+        return _plan(search.ledger)
+
+
+def clean(search: StoredSearch, agreed: Collection[Leftover]) -> list[Leftover]:
+    """Delete those of `agreed` that are still spare: the search may have gone on while the user thought."""
+    with _at_rest(search):
+        locations = {leftover.location for leftover in agreed}
+        spare = [leftover for leftover in _plan(search.ledger).leftovers if leftover.location in locations]
+        search.ledger.files.remove([leftover.location for leftover in spare])
+        return spare
+
+
+@contextmanager
+def _at_rest(search: StoredSearch) -> Iterator[None]:
+    with search.ledger.try_to_drive() as free:
+        if not free or search.living():
+            raise InvalidInput(
+                f"The search {search.id} is under way, so nothing was deleted. Wait for its end, "
+                f"or stop it with `prefect-training searches cancel {search.id}`."
+            )
+        yield
+
+
+def _plan(ledger: Ledger) -> Cleaning:
+    """A trial that is not told keeps everything: it may resume from its checkpoint, or turn out best."""
+    result, wanted = ledger.result(), _models_of_heirs(ledger)
+    kept = {trial.number for trial in _prized(result)}
+    kept |= {trial.number for trial in result.trials if trial.model in wanted and not trial.learned_from}
+    found = []
+    for number, told in ledger.told().items():
+        if number in kept or told.trial.learned_from:
+            continue
+        # Not the folder that the record names, which in a copied work folder is the original's.
+        folder = job_folder(ledger.files.root, trial_name(result.name, number), told.attempt.identity)
+        for attempt in range(1, told.attempt.number + 1):
+            found += [(f"{folder}/{attempt}.{suffix}", kind, number) for suffix, kind in _KINDS.items()]
+            found.append((f"{folder}/checkpoints" + f"-{attempt}" * (attempt > 1), "checkpoints", number))
+    sizes = ledger.files.sizes([location for location, *_ in found])
+    leftovers = [Leftover(*at, size) for at, size in zip(found, sizes, strict=True) if size is not None]
+    return Cleaning(leftovers, sorted(kept))
+
+
+def _prized(result: TuningResult) -> list[Trial]:
+    return result.pareto_front if result.other_objectives else result.ranked[:1]
+
+
+def _models_of_heirs(ledger: Ledger) -> set[str]:
+    """The models of this search that are prized in a search which carried them over."""
+    models = set()
+    for other in Ledger.all(ledger.files):
+        try:
+            carried = [told.trial for told in record.told] if (record := other.carried()) else []
+            if any(trial.learned_from == ledger.id for trial in carried):
+                # It may have died before it had entered them all.
+                trials = [*carried, *(at for at in other.result().trials if not at.learned_from)]
+                models |= {at.model for at in _prized(other.heading().model_copy(update={"trials": trials}))}
+        except (TrainingError, OSError) as error:
+            raise TrainingError(
+                f"Cannot tell whether the search {other.id} needs models of this one, so nothing was "
+                f"deleted. Mend it, or move {other.folder} away. {error}"
+            ) from None
+    return models
