@@ -75,7 +75,7 @@ class Inputs:
         self._check_coco, self._prepare = check_coco, prepare
         given = {training.channel: data} if data and isinstance(data, str) else data or {}
         self._given = _check_channels(given, training)
-        self._synthetic = not (given or training.data) and _runs_the_example(training)
+        self._synthetic = not (given or training.data) and runs_the_example(training)
         if self._synthetic:
             self._given = {training.channel: _shapes_archive()}
         self._own = {name: at for name, at in training.input_locations().items() if name not in self._given}
@@ -199,7 +199,7 @@ class Inputs:
         if self._check_coco and (name == main or main not in channels):
             return True
         if name == main:
-            return self._synthetic or (name in self._given and _runs_the_example(self._training)) or None
+            return self._synthetic or (name in self._given and runs_the_example(self._training)) or None
         # Annotations in a channel of their own would be refused for the images that are in another.
         apart = re.search(r"annotation|label|\.json$", Path(channels[name]).name, re.IGNORECASE)
         return False if apart and len(channels) > 1 else None
@@ -223,7 +223,7 @@ class Inputs:
         return plan.copied or (location != plan.location and not at.lower().endswith(".json"))
 
 
-def _runs_the_example(training: Training) -> bool:
+def runs_the_example(training: Training) -> bool:
     """By content, so that a copy of the example's folder, or a script that imports it, works too."""
     if not training.script:
         return False

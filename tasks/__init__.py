@@ -10,7 +10,7 @@ from prefect_training.tasks.cancelling import cancel_run
 from prefect_training.tasks.coco import prepare_coco, unarchive
 from prefect_training.tasks.data import prepare_data
 from prefect_training.tasks.jobs import cancel_job, run_job, run_jobs, submit_job, wait_for_job
-from prefect_training.tasks.training import download_model, train
+from prefect_training.tasks.training import download_model, train, train_seeds
 from prefect_training.tasks.training_report import report_training
 from prefect_training.tasks.tuning import download_best_model, report_tuning, tune
 from prefect_training.tasks.world import setup_world
@@ -33,6 +33,7 @@ __all__ = [
     "setup_world",
     "submit_job",
     "train",
+    "train_seeds",
     "tune",
     "unarchive",
     "wait_for_job",

@@ -8,6 +8,7 @@ from prefect_training.tasks.artifacts import show_report
 from prefect_training.tasks.defining import training_task
 from prefect_training.training.model import Model, save_repeat
 from prefect_training.training.result import TrainingResult
+from prefect_training.training.seeds import Seeds, Spread
 
 _COLUMNS = 3
 _MOST_MARKERS = 40
@@ -15,9 +16,17 @@ _MOST_MARKERS = 40
 
 @training_task("report on the training")
 def report_training(
-    result: TrainingResult, model: Model | None, output: str | Path, *, note: str = ""
+    result: TrainingResult,
+    model: Model | None,
+    output: str | Path,
+    *,
+    note: str = "",
+    seeds: Seeds | None = None,
 ) -> Path:
-    """Write result.json, metrics.csv, metrics.png and report.html, and show them on the run's page."""
+    """Write result.json, metrics.csv, metrics.png and report.html, and show them on the run's page.
+
+    With `seeds`, of which `result` is one, also seeds.json and seeds.csv.
+    """
     # pandas and seaborn take seconds to import, and most tasks need neither.
     import pandas as pd
 
@@ -39,6 +48,14 @@ def report_training(
     elif not history:
         summary.append("To plot what the script prints, give the training `metrics`.")
     sections = [Section("Summary", "\n\n".join(summary))]
+    if seeds:
+        with replacing(folder / "seeds.json") as draft:
+            draft.write_bytes(seeds.encode())
+        spreads = [{"metric": name, **dict(spread)} for name, spread in seeds.metrics.items()]
+        write_csv(pd.DataFrame(spreads, columns=["metric", *Spread.model_fields]), folder / "seeds.csv")
+        runs = [[at.seed, str(at.state), *map(at.metrics.get, seeds.metrics)] for at in seeds.runs]
+        text = "\n\n".join(["The mean ± the sample standard deviation:", *seeds.lines()])
+        sections.append(Section("Seeds", text, pd.DataFrame(runs, columns=["seed", "state", *seeds.metrics])))
     if history:
         last = pd.DataFrame(result.metrics.items(), columns=["metric", "value"])
         sections.append(Section("Metrics", table=last, images=[_plot(history, folder / "metrics.png")]))
