@@ -113,7 +113,7 @@ def choose_tuning(
     if tuning and config:
         raise InvalidInput("Both a search and a config file were given. Give one.")
     if tuning is None:
-        path = config or EXAMPLE / "hpo.yaml"
+        path = config = config or str(EXAMPLE / "hpo.yaml")
         fields = read_config(path)
         tuning = validated(
             Tuning, {**fields, "training": located_in(path, fields.get("training"))}, str(path)

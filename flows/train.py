@@ -162,7 +162,7 @@ def choose_training(
             fields = {"name": fields.get("name")} | fields["training"]
         if not config:
             fields.pop("resources", None)  # They suit a trial, which is one rank.
-        training = validated(Training, located_in(path, fields), str(path)).leaving_out(config)
+        training = validated(Training, located_in(path, fields), str(path)).leaving_out(path)
     if winner:
         training = winner.training(training)
     assert training

@@ -192,3 +192,11 @@ def test_cancelling_a_search_stops_its_driver_and_a_rerun_does_the_rest(site):
         search(site)
     assert (xs(site.started), site.alive) == ([1, 2], [])
     assert [trial.state for trial in search(site).trials] == ["completed", "completed", "failed", "completed"]
+
+
+def test_a_search_that_carries_only_pruned_trials_still_gets_a_result(site):
+    site.program = lambda job: Course(9 * HOUR, [f"loss={job.work.hyperparameters['x']}"] * 9)
+    old = search(site, space={"x": [0, 1, 2]}, first=[{"x": x} for x in range(3)], strategy="asha")
+    assert [trial.state for trial in old.trials] == ["completed", "pruned", "pruned"]
+    new = search(site, "new", learn_from="old", space={"x": [1, 2, 3]}, first={"x": 3}, strategy="asha")
+    assert new.best.params == {"x": 3}

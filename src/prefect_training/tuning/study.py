@@ -303,6 +303,11 @@ class Study:
         # Only when all have been read, so that no verdict depends on the order of reading.
         rungs = {number: rung for number in self._running if (rung := self._search.rung_reached(number))}
         behind = {number for number, rung in rungs.items() if self._search.is_behind(number, rung)}
+        if behind == self._running.keys() and not (
+            self._has_completed or self._unattached or self._wants_more()
+        ):
+            # Whatever they are behind has not completed, and the search must have a result.
+            behind.clear()
         for number, rung in rungs.items():
             if number in behind:
                 self._finish(self._running[number], "pruned")
