@@ -73,6 +73,23 @@ def test_markdown_shows_any_text_as_it_is(text):
     assert html.unescape(re.search(r"<code[^>]*>([^<]*)", page)[1]) == f"```\n{text.rstrip()}\n"
 
 
+@given(st.lists(st.text('a=\r\n", ', min_size=1), min_size=2, max_size=2))
+def test_csv_keeps_a_row_whole_and_starts_no_formula(tmp_path_factory, texts):
+    name, cell = texts
+    path = write_csv(pd.DataFrame({name: [cell], "n": [1]}), tmp_path_factory.getbasetemp() / "whole.csv")
+    with path.open(newline="") as file:
+        rows = list(csv.reader(file))
+    assert [list(map(original_text, row)) for row in rows] == [[name, "n"], [cell, "1"]]
+    assert not any(row[0].lstrip().startswith("=") for row in rows)
+
+
+def test_plain_rows_are_shown_as_a_frame_is():
+    rows = [{"name": "a", "loss": 0.123456789, "on": True}, {"name": None, "loss": None, "on": False}]
+    plain, frame = (Report("", [Section("", table=at)]).markdown() for at in (rows, pd.DataFrame(rows)))
+    assert plain == frame
+    assert "| :-- | --: | :-- |\n| a | 0.123457 | True |\n|  |  | False |" in plain
+
+
 def test_csv_keeps_formulas_as_text_and_numbers_as_numbers(tmp_path):
     names = ["=1+1", "-1.5", "@here", "plain", "'=quoted"]
     frame = pd.DataFrame({"=name": names, "value": [-1.5, 2, None, 4, 5], "mixed": [-1, "-x", None, 2, 3]})
