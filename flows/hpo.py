@@ -33,7 +33,7 @@ from prefect_training.training.model import Model, NoModel
 from prefect_training.tuning.description import Tuning
 from prefect_training.tuning.keys import began_otherwise
 from prefect_training.tuning.result import TuningFailed, TuningResult
-from prefect_training.tuning.wording import count_trials, describe_best, describe_choices
+from prefect_training.tuning.wording import count_trials, describe_best, describe_choices, describe_front
 
 SLOW_IMPORTS = ("coco.display", "tuning.study")
 
@@ -148,6 +148,7 @@ def tune_or_report(
 def outcome(result: TuningResult, model: Model | None, folder: Path) -> dict[str, object]:
     return {
         "Best": describe_best(result),
+        **({"Pareto front": describe_front(result)} if result.other_objectives else {}),
         "Trials": count_trials(result),
         **{name: f"{amount:,.2f}" for name, amount in result.usage.items()},
         **model_facts(model, folder),

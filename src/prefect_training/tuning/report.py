@@ -1,6 +1,5 @@
 """The files that a search leaves in its output folder."""
 
-import json
 from pathlib import Path
 
 import pandas as pd
@@ -9,29 +8,36 @@ from prefect_training.reporting.files import replacing
 from prefect_training.reporting.report import Report, Section
 from prefect_training.reporting.tables import write_csv
 from prefect_training.training.model import Model, save_repeat
-from prefect_training.tuning.plots import plot_history, plot_parameters
-from prefect_training.tuning.result import Trial, TuningResult
+from prefect_training.tuning.importance import importance
+from prefect_training.tuning.leaderboard import (
+    LEADERS,
+    free_column,
+    has_curves,
+    leader_rows,
+    parameter_cells,
+    title_of,
+    trial_rows,
+)
+from prefect_training.tuning.parallel_plot import plot_parallel
+from prefect_training.tuning.plots import (
+    plot_curves,
+    plot_history,
+    plot_importance,
+    plot_parameters,
+    plot_pareto,
+)
+from prefect_training.tuning.result import TuningResult
+from prefect_training.tuning.standing import evenly
 from prefect_training.tuning.wording import (
     count_trials,
     describe_best,
+    describe_front,
     describe_range,
     failed_alike,
     name_trials,
 )
 
-_LEADERS = 20
 _QUOTED_FAILURES = 5
-_OWN_COLUMNS = {"rank", "trial", "state", "value", "seconds", "job_id", "log", "error"}
-
-
-def _parameter_cells(trial: Trial, result: TuningResult) -> dict[str, object]:
-    return {
-        f"param_{name}" if name in _OWN_COLUMNS or name == result.objective else name: (
-            json.dumps(value) if isinstance(value, list | dict) else value
-        )
-        for name in result.space
-        for value in [trial.params.get(name)]
-    }
 
 
 def trials_table(result: TuningResult) -> pd.DataFrame:
@@ -41,7 +47,7 @@ def trials_table(result: TuningResult) -> pd.DataFrame:
             "trial": trial.number,
             "state": trial.state,
             "value": trial.value,
-            **_parameter_cells(trial, result),
+            **parameter_cells(trial, result),
             **{f"metric_{name}": value for name, value in trial.metrics.items() if name != result.objective},
             "seconds": trial.seconds and round(trial.seconds, 1),
             "job_id": trial.job_id,
@@ -50,21 +56,21 @@ def trials_table(result: TuningResult) -> pd.DataFrame:
         }
         for trial in result.trials
     ]
-    return pd.DataFrame(rows, columns=None if rows else ["trial", "state", "value"], dtype=object)
+    table = pd.DataFrame(rows, columns=None if rows else ["trial", "state", "value"], dtype=object)
+    # At the end, so that the others stay where programs expect them.
+    later: dict[str, list[object]] = {"steps": [trial.steps for trial in result.trials]}
+    if result.other_objectives:
+        front = set(result.pareto)
+        later["pareto"] = [trial.number in front for trial in result.trials]
+    if any(trial.learned_from for trial in result.trials):
+        later["learned_from"] = [trial.learned_from for trial in result.trials]
+    for name, cells in later.items():
+        table[free_column(name, table.columns)] = pd.Series(cells, dtype=object)
+    return table
 
 
 def leaderboard(result: TuningResult) -> pd.DataFrame:
-    rows = [
-        {
-            "rank": rank,
-            "trial": trial.number,
-            result.objective: trial.value,
-            **_parameter_cells(trial, result),
-            "seconds": trial.seconds and round(trial.seconds),
-        }
-        for rank, trial in enumerate(result.ranked[:_LEADERS], 1)
-    ]
-    return pd.DataFrame(rows, dtype=object)
+    return pd.DataFrame(leader_rows(result), dtype=object)
 
 
 def write_report(result: TuningResult, model: Model | None, output: Path, note: str = "") -> Report:
@@ -81,15 +87,36 @@ def write_report(result: TuningResult, model: Model | None, output: Path, note: 
     sections = [Section("Summary", "\n\n".join([note, *summary]))]
     if result.ranked:
         sections.append(Section("Leaderboard", table=leaderboard(result)))
+    if result.ranked and result.other_objectives:
+        sections.append(_front(result, output))
     if result.trials:
-        sections.append(Section("Search history", images=[plot_history(result, output / "history.png")]))
+        images = [plot_history(result, output / "history.png")]
+        images += [plot_curves(result, output / "curves.png")] if has_curves(result) else []
+        sections.append(Section("Search history", images=images))
     if result.trials and result.space:
-        ranges = "\n\n".join(f"{name}: {describe_range(values)}" for name, values in result.space.items())
-        sections.append(
-            Section("Parameters", ranges, images=[plot_parameters(result, output / "parameters.png")])
-        )
+        sections += _parameters(result, output)
     for group in failed_alike(result.trials)[:_QUOTED_FAILURES]:
         sections.append(Section(f"Why {name_trials(group)} failed", group[0].cause, code=group[0].error))
-    report = Report(f"Hyperparameter search: {result.name}", sections)
+    report = Report(title_of(result), sections)
     report.write_html(output / "report.html")
     return report
+
+
+def _front(result: TuningResult, output: Path) -> Section:
+    front = result.pareto_front
+    text = f"No other trial is as good in every objective and better in one: {describe_front(result)}."
+    if front[LEADERS:]:
+        text += f" The table has {LEADERS} from along the front, and trials.csv marks all {len(front):,}."
+    rows = trial_rows(result, [*evenly(front[:-1], LEADERS - 1), front[-1]])
+    return Section("Pareto front", text, rows, [plot_pareto(result, output / "pareto.png")])
+
+
+def _parameters(result: TuningResult, output: Path) -> list[Section]:
+    ranges = "\n".join(f"{name}: {describe_range(values)}" for name, values in result.space.items())
+    images = [plot_parameters(result, output / "parameters.png")]
+    if len(result.space) == 1 or not result.ranked:
+        return [Section("Parameters", ranges, images=images)]
+    images.append(plot_parallel(result, output / "parallel.png"))
+    shares, basis = importance(result)
+    bars = [plot_importance(shares, output / "importance.png")] if shares else []
+    return [Section("Parameter importance", basis, images=bars), Section("Parameters", ranges, images=images)]

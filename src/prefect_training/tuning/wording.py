@@ -77,7 +77,19 @@ def describe_best(result: TuningResult) -> str:
 
 def count_trials(result: TuningResult) -> str:
     counts = Counter(trial.state for trial in result.trials)
-    return ", ".join(f"{count} {state}" for state, count in counts.most_common()) or "none"
+    states = ", ".join(f"{count} {state}" for state, count in counts.most_common()) or "none"
+    carried = sum(bool(trial.learned_from) for trial in result.trials)
+    return f"{states} ({carried} carried over from another search)" if carried else states
+
+
+def describe_front(result: TuningResult) -> str:
+    if not (front := result.pareto_front):
+        return "none"
+    spans = []
+    for name in result.objectives:
+        values = sorted(trial.metrics.get(name, trial.value or 0) for trial in front)
+        spans.append(f"{name} {' to '.join(dict.fromkeys(f'{at:.6g}' for at in (values[0], values[-1])))}")
+    return f"{name_trials(front)} ({', '.join(spans)})"
 
 
 def describe_choices(tuning: Tuning) -> dict[str, str]:
