@@ -9,10 +9,11 @@ from typing import Any
 from prefect_training.blocks.compute import Compute
 from prefect_training.jobs.run import Run
 from prefect_training.jobs.units import format_seconds
-from prefect_training.tasks.artifacts import ProgressBar, show_report
+from prefect_training.tasks.artifacts import show_report
 from prefect_training.tasks.coco import with_archives_unpacked
 from prefect_training.tasks.console import DETAIL, terminal_bar
 from prefect_training.tasks.defining import training_task
+from prefect_training.tasks.live_page import LivePage, leaderboard_key, search_of
 from prefect_training.tasks.runs import current_run
 from prefect_training.training.model import Model, download
 from prefect_training.tuning.description import Tuning
@@ -40,7 +41,6 @@ class _Progress:
         self._began = self._counted_at = time.time()
         self._tenths = -1
         self._run = run
-        self._bar = ProgressBar()
         self._told: set[int] = set()
         # One for each cause that has been told.
         self._failures: list[Trial] = []
@@ -60,6 +60,8 @@ class _Progress:
             else:
                 self._run.log.info(describe_trial(trial, result.objective, like), extra=DETAIL)
         budget = max(self._budget, len(ended))
+        # Ranked once: this runs between two trials, and there may be thousands.
+        result = result.model_copy(update={"trials": result.ranked[:1]})
         count = f"{len(ended)} of {budget} trials"
         best = f", best {result.best.value:.6g}" if result.best else ""
         left, tenths = self._time_left(ended, budget), 10 * len(ended) // budget
@@ -68,7 +70,6 @@ class _Progress:
             self._tenths, self._counted_at = tenths, time.time()
         words = f"{count} done{left}. Best so far: {describe_best(result)}."
         self._run.log.info(words, extra=None if due and not self._draw else DETAIL)
-        self._bar.show(len(ended) / budget, count + best)
         if self._draw:
             self._draw(len(ended) / budget, count + best + left)
 
@@ -111,8 +112,15 @@ def tune(tuning: Tuning | Mapping[str, Any], *, compute: Compute, key: str | Non
     if isinstance(tuning, Tuning):
         tuning = tuning.model_copy(update={"training": with_archives_unpacked(tuning.training, compute, key)})
     max_time = tuning.max_time if isinstance(tuning, Tuning) else None
-    with terminal_bar("Waiting for a trial to end") as draw:
-        return compute.run_tuning(tuning, run, _Progress(_budget(tuning), run, draw, max_time))
+    with terminal_bar("Waiting for a trial to end") as draw, LivePage(_budget(tuning), run) as page:
+        tell = _Progress(_budget(tuning), run, draw, max_time)
+
+        def on_progress(result: TuningResult) -> None:
+            tell(result)
+            page.show(result)
+
+        page.show(result := compute.run_tuning(tuning, run, on_progress))
+        return result
 
 
 @training_task("download the best model")
@@ -145,5 +153,5 @@ def report_tuning(result: TuningResult, model: Model | None, output: str | Path,
 
     folder = Path(output).expanduser()
     report = write_report(result, model, folder, note)
-    show_report(report, f"{result.name}-leaderboard")
+    show_report(report, leaderboard_key(result), about=search_of(result))
     return folder / "report.html"

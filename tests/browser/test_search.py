@@ -68,6 +68,7 @@ def test_a_search_is_started_cancelled_retried_and_read(ui, lab):
 
     ui.open_run(run_id)
     ui.click("tab", "Artifacts")
+    expect(ui.page.get_by_role("link", name="tune-leaderboard")).to_have_count(1)
     ui.page.get_by_role("link", name="tune-leaderboard").click()
     expect(ui.page.get_by_role("heading", name="Leaderboard", exact=True)).to_be_visible()
     losses = ui.page.locator("tbody td:nth-child(3)")

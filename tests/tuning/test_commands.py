@@ -71,9 +71,8 @@ def test_a_missing_objective_lists_the_names_that_were_seen(compute, search):
 
 
 def test_trials_that_fail_alike_stop_the_search_and_their_cause_is_told_once(
-    compute, search, tmp_path, caplog, monkeypatch
+    compute, search, tmp_path, caplog
 ):
-    monkeypatch.setattr("prefect_training.tasks.artifacts.ProgressBar.show", lambda *_: None)
     script = "import sys\nraise ValueError('no <room> for ' + sys.argv[2])"
     with pytest.raises(TuningFailed, match="first 5 trials all failed") as failure:
         tuned(compute, search(script, space={"x": list(range(20))}), _Progress(20, Run("key")))
