@@ -1,6 +1,6 @@
-"""Optuna's and Syne Tune's own schedulers, with their defaults, on a table of curves.
+"""Optuna's and Syne Tune's own schedulers, on a table of curves.
 
-Syne Tune needs numpy 1, so this also runs by itself: `_peers.py METHOD TABLE SEED` prints the completed trials.
+Syne Tune needs numpy 1, so this also runs by itself: `_peers.py METHOD TABLE SEED` prints what completed.
 """
 
 import json
@@ -59,7 +59,8 @@ class SyneTune:
             max_t=table.curves.shape[1],
             type="stopping",
             random_seed=seed,
-            search_options={"debug_log": False},
+            # MOBSTER refits its kernel for every tenth trial; for each one, a search takes over ten minutes.
+            search_options={"debug_log": False, "opt_skip_init_length": 30, "opt_skip_period": 10},
         )
 
     def start(self, number: int) -> dict:
