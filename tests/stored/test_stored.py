@@ -88,7 +88,7 @@ def test_the_searches_command_opens_a_study(work, monkeypatch, capsys):
     for command in ("list", "watch key", "export key", "cancel key"):
         searches_command.main(command.split())
     printed = capsys.readouterr().out
-    assert "waiting with no driver" in printed
+    assert "waiting with no driver  2       loss 0.46478" in printed
     assert "1     1      completed  0.46478" in printed
     assert "has 2 trials" in printed
     assert "run its original command with --key key" in printed

@@ -75,7 +75,7 @@ class StoredSearch:
         return stored_tuning(self.ledger)
 
     def look(self, *, reads_logs: bool = True) -> Standing:
-        """A later look reads only what is new. Unless it `reads_logs`, untold trials have no values."""
+        """A later look reads only what is new. Only completed trials have values unless it `reads_logs`."""
         # First, so that a driver that ends in between has left all its records.
         is_driven = self._is_driven()
         entries = self.ledger.entries()
@@ -168,7 +168,7 @@ class StoredSearch:
     ) -> Trial:
         state = _ENDINGS.get(status.state, "failed") if status.state.ended else "running"
         history, metrics = list[float](), dict[str, float]()
-        if reads:
+        if reads := reads or state == "completed":
             # Format 1 kept no patterns, so the usual NAME=VALUE is tried.
             usual = Training.model_validate({"command": "unknown", "metrics": list(of.objectives)})
             if attempt not in self._readers:
@@ -178,7 +178,7 @@ class StoredSearch:
             history = reader.history[of.objective]
             metrics = {name: value for name, value in reader.values.items() if math.isfinite(value)}
         is_whole = of.objectives.keys() <= metrics.keys()
-        if state == "completed" and reads and self.tuning and not is_whole:
+        if state == "completed" and self.tuning and not is_whole:
             state = "failed"
         has_value = state != "failed" and (is_whole or state != "completed")
         ran_for = (
