@@ -18,7 +18,7 @@ class Standby:
             self._process = subprocess.Popen(
                 # From the staged copy, which an upgrade cannot change under a long queue.
                 [sys.executable, "-S", "-c", _LAUNCH, package_folder, *filter(None, sys.path)],
-                stdin=its_end,
+                stdin=its_end.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 start_new_session=True,

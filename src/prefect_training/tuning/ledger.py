@@ -61,7 +61,7 @@ class Carried(Record):
 
 
 @dataclass
-class Entry:
+class TrialRecords:
     """What is known of one trial."""
 
     params: Params
@@ -102,7 +102,7 @@ class Ledger:
     def open(self, empty: TuningResult) -> None:
         TuningResult.publish(self.files, {f"{self.folder}/study.json": empty})
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[TrialRecords]:
         """Every trial that has been asked for, by number."""
         seen: dict[tuple[int, int], _Seen] = {}
         for match in filter(None, map(_TRIAL_FILE.fullmatch, self.files.names(self.folder))):
@@ -112,7 +112,7 @@ class Ledger:
         rounds = dict(sorted(key for key, files in seen.items() if "asked.json" in files.kinds))
         asked = self._read_once(Asked, [self._path(number, 1, "asked.json") for number in range(len(rounds))])
         entries = [
-            Entry(record.params, passed=seen[number, rounds[number]].passed, round=rounds[number])
+            TrialRecords(record.params, passed=seen[number, rounds[number]].passed, round=rounds[number])
             for number, record in enumerate(asked)
             if record
         ]
@@ -144,7 +144,7 @@ class Ledger:
         paths = [self._path(at := told.trial.number, rounds.get(at, 1), "told.json") for told in records]
         Told.publish(self.files, dict(zip(paths, records, strict=True)))
 
-    def let_pass(self, entries: Mapping[int, Entry]) -> None:
+    def let_pass(self, entries: Mapping[int, TrialRecords]) -> None:
         if paths := [self._path(number, at.round, f"passed-{at.passed}") for number, at in entries.items()]:
             self.files.publish(dict.fromkeys(paths, b""))
 
@@ -196,7 +196,7 @@ class Ledger:
             )
         return empty
 
-    def result(self, entries: Sequence[Entry] | None = None) -> TuningResult:
+    def result(self, entries: Sequence[TrialRecords] | None = None) -> TuningResult:
         """The finished trials, for someone who knows only the study's name."""
         heading, opening, carried = self.heading(), self.latest(Opening), self.carried()
         budget = opening and opening.budget + len(carried.told if carried else ())

@@ -18,7 +18,7 @@ from prefect_training.training.description import Training
 from prefect_training.training.metric_reader import MetricReader
 from prefect_training.tuning.description import Tuning
 from prefect_training.tuning.keys import find_search, keys_of, stored_tuning, trial_attempts
-from prefect_training.tuning.ledger import Entry, Ledger, Opening
+from prefect_training.tuning.ledger import Ledger, Opening, TrialRecords
 from prefect_training.tuning.result import Trial, TuningResult
 from prefect_training.tuning.time_budget import Spent
 from prefect_training.tuning.trials import State, curve_of
@@ -141,7 +141,7 @@ class StoredSearch:
             self.run.sleep(pause)
         return True
 
-    def _untold(self, entries: Sequence[Entry]) -> dict[int, Attempt]:
+    def _untold(self, entries: Sequence[TrialRecords]) -> dict[int, Attempt]:
         return trial_attempts(self.ledger, [n for n, entry in enumerate(entries) if not entry.told], self.key)
 
     def _poll(self, attempts: Sequence[Attempt]) -> list[JobStatus | None]:
@@ -152,7 +152,7 @@ class StoredSearch:
         return statuses
 
     def _state_at_rest(
-        self, result: TuningResult, entries: Sequence[Entry], attempts: Sequence[Attempt]
+        self, result: TuningResult, entries: Sequence[TrialRecords], attempts: Sequence[Attempt]
     ) -> SearchState:
         if len(read_verdicts(self.backend.files, attempts)) < len(attempts):
             is_cancelled = self.ledger.has_mark("stop", self.ledger.count(Opening))
@@ -164,7 +164,13 @@ class StoredSearch:
         return "finished" if len(entries) >= (result.budget or 0) or is_out_of_time else "stopped"
 
     def _trial(
-        self, number: int, entry: Entry, attempt: Attempt, status: JobStatus, of: TuningResult, reads: bool
+        self,
+        number: int,
+        entry: TrialRecords,
+        attempt: Attempt,
+        status: JobStatus,
+        of: TuningResult,
+        reads: bool,
     ) -> Trial:
         state = _ENDINGS.get(status.state, "failed") if status.state.ended else "running"
         history, metrics = list[float](), dict[str, float]()

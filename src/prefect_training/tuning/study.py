@@ -19,7 +19,7 @@ from prefect_training.training.metric_reader import MetricReader
 from prefect_training.tuning.carrying import carry_over
 from prefect_training.tuning.description import Tuning
 from prefect_training.tuning.keys import find_search, record_opening, refuse_edit, unfinished_attempts
-from prefect_training.tuning.ledger import Carried, Entry, Ledger, Opening, Told, trial_identity
+from prefect_training.tuning.ledger import Carried, Ledger, Opening, Told, TrialRecords, trial_identity
 from prefect_training.tuning.result import TuningFailed, TuningResult
 from prefect_training.tuning.search import Search
 from prefect_training.tuning.time_budget import TimeBudget
@@ -59,14 +59,14 @@ class Study:
         self._search = Search(tuning, self._identity)
         self._time = TimeBudget(tuning.max_time, self._ledger, run.clock)
         self._budget, self._opening = tuning.trial_budget, 0
-        self._entries: list[Entry] = []
+        self._entries: list[TrialRecords] = []
         self._told: dict[int, Told] = {}
         self._unattached: list[int] = []
         self._running: dict[int, LiveTrial] = {}
         # Jobs that have no result yet or whose trial is not saved.
         self._jobs: dict[int, Tracked] = {}
         self._unsaved: dict[int, Told] = {}
-        self._passed: dict[int, Entry] = {}
+        self._passed: dict[int, TrialRecords] = {}
         self._to_cancel: list[Tracked] = []
         self._has_completed = False
         self._shown_reasons: set[str] = set()
@@ -196,7 +196,7 @@ class Study:
             self._backend.files, {told.attempt: verdict for told in own if told.trial.state == "failed"}
         )
         for number in ended:
-            again = self._entries[number] = Entry(
+            again = self._entries[number] = TrialRecords(
                 self._entries[number].params, round=self._entries[number].round + 1
             )
             self._ledger.ask(number, again.params, again.round)
@@ -219,7 +219,7 @@ class Study:
         self._to_cancel.clear()
         while len(self._entries) - len(self._told) < self._parallel and self._wants_more():
             self._unattached.append(number := len(self._entries))
-            self._entries.append(Entry(self._search.suggest(number)))
+            self._entries.append(TrialRecords(self._search.suggest(number)))
         if self._attach():
             self._supervisor.refresh()
         self._show(on_progress, is_due)
