@@ -63,6 +63,38 @@ def test_ordinary_variations_give_the_same_search(save, config):
     assert clean.space["lr"].low == 0.001
 
 
+def aliases(levels, body):
+    return "a0: &a0 {x: 1}\n" + "".join(
+        f"a{n + 1}: &a{n + 1} {body.replace('*', f'*a{n}')}\n" for n in range(levels)
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (aliases(9, "[*, *, *, *, *, *, *, *, *]"), "aliases .* over the limit of 1 MB"),
+        (aliases(12, "{<<: [*, *, *, *, *, *, *, *, *]}"), "aliases .* over the limit of 1 MB"),
+        (f"a: &a {'x' * 10_000}\nb: [{'*a, ' * 101}]", "aliases .* over the limit of 1 MB"),
+        (aliases(60, "[*]"), "aliases .* more than 50 levels"),
+        ("a: &a [*a]", "aliases .* more than 50 levels"),
+        ("a: " + "[" * 5000 + "]" * 5000, "more than 50 levels"),
+        ("- " * 5000 + "a", "more than 50 levels"),
+        ("#" * 1_000_001, "over the limit of 1 MB"),
+    ],
+    ids=["lists", "merges", "text", "chain", "circle", "brackets", "dashes", "file"],
+)
+def test_a_config_past_a_limit_is_refused(text, words, config):
+    config.write_text(text)
+    with pytest.raises(InvalidInput, match=words):
+        load(config)
+
+
+def test_aliases_and_merges_work_within_the_limits(config):
+    given = "  hyperparameters: {a: &a {x: 1}, b: *a, c: {<<: *a, y: 2}}\n  env"
+    config.write_text(config.read_text().replace("  env", given))
+    assert load(config).training.hyperparameters == {"a": {"x": 1}, "b": {"x": 1}, "c": {"x": 1, "y": 2}}
+
+
 def test_values_keep_their_meaning(config):
     given = "  hyperparameters: {decay: 1e-3, day: 2024-01-02, country: no, at: 11:00:00, v: '1.10'}\n  env"
     config.write_text(config.read_text().replace("  env", given))

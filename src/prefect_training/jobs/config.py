@@ -1,18 +1,27 @@
 """Reading descriptions from YAML files, with errors that name the field."""
 
+from collections import Counter
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from prefect_training.errors import InvalidInput
 from prefect_training.jobs.description import field_name
 
 Described = TypeVar("Described", bound=BaseModel)
+
+LARGEST = 10**6
+DEEPEST = 50
+_TOO_LARGE = f"is over the limit of {LARGEST // 10**6} MB for a config"
+_TOO_DEEP = f"is nested more than {DEEPEST} levels deep, which is the limit for a config"
 
 
 class _Constructor(SafeConstructor):
@@ -26,8 +35,19 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
     """YAML 1.2, in which `1e-3` is a number and `11:00:00` and `no` are text. JSON is YAML too."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _Constructor
+    yaml.max_depth = DEEPEST
     try:
-        fields = yaml.load(Path(path).expanduser().read_bytes())
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(LARGEST + 1)
+        if len(data) > LARGEST:
+            raise InvalidInput(f"{path} {_TOO_LARGE}. Check that it is the right file.")
+        if root := yaml.compose(data):
+            _check_aliases(path, root)
+        fields = root and yaml.constructor.construct_document(root)
+    except InvalidInput:
+        raise
+    except MaxDepthExceededError:
+        raise InvalidInput(f"{path} {_TOO_DEEP}. Flatten it.") from None
     except OSError as error:
         raise InvalidInput(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except MarkedYAMLError as error:
@@ -41,6 +61,23 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise InvalidInput(f"{path} holds no settings. Write them as `name: value` lines.")
     return {field_name(name): value for name, value in fields.items()}
+
+
+def _check_aliases(path: str | Path, root: Node) -> None:
+    """Measure the document as if its aliases were written out, which the parser has no limit for."""
+    level, size = Counter([root]), 0
+    for _ in range(DEEPEST):
+        below: Counter[Node] = Counter()
+        for node, uses in level.items():
+            if isinstance(node, ScalarNode):
+                size += uses * len(node.value)
+                continue
+            for child in chain.from_iterable(node.value) if isinstance(node, MappingNode) else node.value:
+                below[child] += uses
+        level, size = below, size + below.total()
+    if level or size > LARGEST:
+        limit = _TOO_DEEP if level else _TOO_LARGE
+        raise InvalidInput(f"With its aliases (*name) written out, {path} {limit}. Use fewer of them.")
 
 
 def validated(kind: type[Described], fields: Mapping[str, Any], origin: str) -> Described:
