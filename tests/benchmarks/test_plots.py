@@ -141,3 +141,12 @@ def test_links_that_are_nearly_equal_look_alike(tmp_path, figures):
     benchmarks.write_report(links(np.array([[np.nan, 100.0], [100.2, np.nan]])), tmp_path)
     shade = figures["copy-bandwidth"].axes[0].collections[0].norm
     assert shade(100.2) - shade(100.0) < 0.05
+
+
+@pytest.mark.parametrize("image_format", ["png", "svg"])
+def test_a_reused_folder_loses_its_old_plots_and_keeps_the_users_pictures(tmp_path, image_format):
+    table = links(noisy_rates(2))
+    (old,) = benchmarks.write_report(table, tmp_path, image_format=image_format).images
+    (kept := old.with_stem("last-week")).write_bytes(old.read_bytes())
+    (new,) = benchmarks.write_report(table.assign(benchmark="other"), tmp_path).images
+    assert {*tmp_path.glob("*.png"), *tmp_path.glob("*.svg")} == {kept, new}

@@ -136,6 +136,7 @@ def test_a_folder_with_missing_pairs_gives_the_right_values(tmp_path):
         ("job.log", '{"nvbandwidth": {"testcases": [{"name": "x", "status": "Error"}]}}', "x ended as Error"),
         ("job.log", OSU[:-20], "does not have 4 columns"),
         ("a.csv", CSV.replace("N/A", "fast"), "line 3: 'fast' is not a number"),
+        ("a.csv", CSV.replace("N/A", "10²"), "line 3: '10²' is not a number"),
         ("a.csv", CSV.replace("1234.5", "1234,5"), "line 2: 7 cells"),
         ("a.csv", 'metric,value\nrate,"1,234"\n', "line 2: '1,234' could have a decimal mark"),
         ("a.csv", "metric,unit,value\nlatency,us,0\n", "latency of zero"),
@@ -194,6 +195,42 @@ def test_osu_rates_and_non_blocking_columns(read):
     }
 
 
+@pytest.mark.parametrize(("heading", "cells"), [("op", "sum"), ("", ""), ("op root", "sum 0"), ("root", "1")])
+def test_the_oldest_nccl_header_has_times_in_milliseconds(read, heading, cells):
+    table = read(
+        f"#  bytes  N  type  {heading}  time  algbw  busbw  res  time  algbw  busbw  res\n"
+        f"8000000  2000000  float  {cells}  2.000  4.00  6.00  0e+00  1.000  8.00  12.00  2e-07\n"
+    )
+    found = values(table, "metric", "unit")
+    assert (found["time out-of-place", "ms"], found["bus bandwidth in-place", "GB/s"]) == (2, 12)
+
+
+def osu_latency(*lines):
+    return "\n".join(["# OSU MPI Latency Test", *lines])
+
+
+OLD_HEADER, NEW_HEADER, CHAR = "# Size   Latency (us)", "# Size   Avg Latency(us)", "# Datatype: MPI_CHAR."
+
+
+@pytest.mark.parametrize("before", [(OLD_HEADER,), (OLD_HEADER, CHAR), (CHAR, NEW_HEADER)])
+@pytest.mark.parametrize("now", [(OLD_HEADER, CHAR), (CHAR, NEW_HEADER)])
+def test_osu_logs_of_different_versions_are_compared(read, before, now):
+    verdict = benchmarks.judge(read(osu_latency(*now, "8 3.00")), read(osu_latency(*before, "8 2.00")))
+    assert verdict.regressions[["baseline", "value"]].to_numpy().tolist() == [[2, 3]]
+    assert len(verdict.changes) == 1
+
+
+@pytest.mark.parametrize(
+    "order", ["H C 1 F 2", "C H 1 F H 2", "H C 1 H F 2", "C H 1 F 2"], ids=lambda order: order
+)
+def test_each_osu_datatype_is_a_series(read, order):
+    lines = {"H": OLD_HEADER, "C": CHAR, "F": "# Datatype: MPI_FLOAT.", "1": "8 1.00", "2": "8 2.00"}
+    assert values(read(osu_latency(*map(lines.get, order.split()))), "benchmark", "run") == {
+        ("OSU MPI Latency (MPI_CHAR)", 1): 1,
+        ("OSU MPI Latency (MPI_FLOAT)", 1): 2,
+    }
+
+
 def test_interleaved_output_of_two_nodes_is_two_runs(read):
     log = "".join(f"0: {line}\n1: {line.replace('11.50', '7.50')}\n" for line in P2P.splitlines())
     rows = read(log).query("metric == 'bandwidth' and source == '0' and destination == '1'")
@@ -208,8 +245,11 @@ def test_interleaved_output_of_two_nodes_is_two_runs(read):
         'sep=,\nbenchmark, src, dst, size, value, unit,\ncopy, 0.0, 1, 1 MiB, "1,234.50", GB/sec,\n'
         "copy, 1, 0, 1KiB, , GB/s,\n",
         CSV.replace(",", "\t").replace("1234.5", "1 234,5").encode("utf-16"),
+        CSV.replace("value\n", "value\n,,,-,-,\n"),
+        "benchmark,source,destination,size,value\n,,,[KiB],(GB/s)\ncopy,0,1,1024,1234.5\ncopy,1,0,1,N/A\n",
+        CSV.translate({ord(character): ord(character) + 0xFEE0 for character in "0123456789."}),
     ],
-    ids=["german excel", "typed", "unicode text"],
+    ids=["german excel", "typed", "unicode text", "row of dashes", "row of units", "full-width"],
 )
 def test_a_csv_reads_the_same_however_it_was_saved(read, saved):
     clean = read(CSV)

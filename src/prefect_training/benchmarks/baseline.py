@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from prefect_training.benchmarks.formats.osu import across_versions
 from prefect_training.benchmarks.noise import deviations, spread
 from prefect_training.benchmarks.peers import can_judge, find_slow
 from prefect_training.benchmarks.table import Matrix, groups
@@ -23,6 +24,7 @@ def changes(
 
     `change` is a share of the baseline. `earlier` runs show how much each value moves from run to run.
     """
+    baseline, *earlier = (_named_as_in(table, old) for old in (baseline, *earlier))
     now, before = _summarised(table), _summarised(baseline)
     both = before.merge(now, on=KEY, how="left", suffixes=("_before", ""))
     both["unit"] = both["unit"].fillna(both["unit_before"])
@@ -41,6 +43,18 @@ def changes(
         for alike in groups(series, "size_bytes") if is_matrix else [series]:
             both.loc[alike.index, "status"] = _statuses(alike, threshold, len(both))
     return both[[*KEY[:5], "unit", "baseline", "value", "change", "noise", "status", *KEY[5:]]]
+
+
+def _named_as_in(table: pd.DataFrame, old: pd.DataFrame) -> pd.DataFrame:
+    """Give the series that another version of a tool measured the names that they have in `table`."""
+    series = ["benchmark", "metric"]
+    now, before = (set(t[series].drop_duplicates().itertuples(index=False, name=None)) for t in (table, old))
+    names = {across_versions(*pair): pair for pair in sorted(now - before)}
+    old = old.copy()
+    for benchmark, metric in before - now:
+        if name := names.get(across_versions(benchmark, metric)):
+            old.loc[(old["benchmark"] == benchmark) & (old["metric"] == metric), series] = name
+    return old
 
 
 def _summarised(table: pd.DataFrame) -> pd.DataFrame:

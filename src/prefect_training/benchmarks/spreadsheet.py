@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 
 from prefect_training.benchmarks.document import NUMBER
@@ -13,10 +14,17 @@ _SPACING = re.compile(r"[\s'\u2019]")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
 
 
+def _plain(cell: str) -> str:
+    """Without spaces or apostrophes between digits, and with full-width characters as ASCII."""
+    if any(unicodedata.category(character) == "No" for character in cell):
+        return cell  # Normalised, ten squared would read as 102.
+    return _SPACING.sub("", unicodedata.normalize("NFKC", cell))
+
+
 def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
     """The mark that the cells prove, else the one that goes with the delimiter. None is in doubt."""
     proved, commas = set(), False
-    for text in (_SPACING.sub("", cell) for cell in cells):
+    for text in map(_plain, cells):
         if not re.fullmatch(r"[-+]?[\d.,]+([eE][-+]?\d+)?", text) or not (marks := re.findall("[.,]", text)):
             continue
         commas |= "," in marks
@@ -30,9 +38,8 @@ def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
 
 
 def number(cell: str, mark: str | None) -> float:
-    if cell.lower() in MISSING:
+    if (text := _plain(cell)).lower() in MISSING:
         return math.nan
-    text = _SPACING.sub("", cell)
     if mark is None:
         if _GROUPED.fullmatch(text) and not re.search("[.,].*[.,]", text):
             raise ValueError(f"{cell!r} could have a decimal mark or a thousands separator; write it plainly")
@@ -48,9 +55,8 @@ def number(cell: str, mark: str | None) -> float:
 
 def byte_count(cell: str) -> int | None:
     """Bytes are whole, so here `1.024` is 1024 whatever the decimal mark."""
-    if cell.lower() in MISSING:
+    if (text := _plain(cell)).lower() in MISSING:
         return None
-    text = _SPACING.sub("", cell)
     if _GROUPED.fullmatch(text):
         return int(re.sub("[.,]", "", text))
     size = parse_size(text.replace(",", "."))

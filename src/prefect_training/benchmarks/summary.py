@@ -1,5 +1,6 @@
 """Chooses the plots for a table, and writes them with the report, the table and the verdict."""
 
+import base64
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ ImageFormat = Literal["png", "svg"]
 
 MOST_PLOTS = 80
 MOST_ROWS = 200
+_PAGE = "report.html"
 _PHASES = ["submission time", "completion time"]
 
 
@@ -80,6 +82,7 @@ def write_report(
         ]
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        _remove_old_plots(folder)
         _save_data(table, verdict, folder, problems)
     except OSError as error:
         raise InvalidInput(
@@ -105,7 +108,18 @@ def write_report(
     if notes:
         sections.append(Section("Notes", code=listed(notes, MOST_ROWS)))
     report = Report(title or "Benchmarks", sections)
-    return Plots(report.write_html(folder / "report.html"), list(images), report)
+    return Plots(report.write_html(folder / _PAGE), list(images), report)
+
+
+def _remove_old_plots(folder: Path) -> None:
+    """The last report's page holds each of its plots with its name, so any other picture is the user's."""
+    if not ((folder / VERDICT_FILE).is_file() and (folder / _PAGE).is_file()):
+        return
+    page = (folder / _PAGE).read_bytes()
+    for image in (*folder.glob("*.png"), *folder.glob("*.svg")):
+        named = f'alt="{re.sub("-+", " ", image.stem)}"'.encode(errors="replace") in page
+        if named and base64.b64encode(image.read_bytes()) + b'"' in page:
+            image.unlink()
 
 
 def _save_data(table: pd.DataFrame, verdict: Verdict, folder: Path, problems: list[str]) -> None:

@@ -8,7 +8,7 @@ from prefect_training.benchmarks.document import CELL, Document, Reading, printe
 
 NAME = "nccl-tests"
 
-_HEADER = re.compile(r"#?\s*size\s+count\s.*\bbusbw\b")
+_HEADER = re.compile(r"#?\s*(?:size\s+count|bytes\s+N)\s.*\bbusbw\b")
 _COLLECTIVE = re.compile(r"\b([a-z_]+)_perf(?:_mpi)?\b")
 _RANK = re.compile(r"#\s*Rank\s+(\d+)\s.*\bPid\b")
 _ROW = re.compile(r"(\d+)\s+\d+\s+([a-z]\w*)(?:\s+(sum|prod|min|max|avg|mulsum|none))?(.*)")
@@ -46,7 +46,8 @@ def _table(document: Document, name: str, ranks: str, lines: list[str]) -> Itera
     header = lines[0].split()
     first = next(position for position, word in enumerate(header) if word in _METRICS)
     columns = [word for word in header[first:] if word not in ("timestamp", *_TUNING)]
-    time_unit = next((m[1] for line in lines[1:3] if (m := re.search(r"\(([num]?s)\)", line))), "us")
+    usual = "ms" if "N" in header else "us"  # The oldest header has no line of units.
+    time_unit = next((m[1] for line in lines[1:3] if (m := re.search(r"\(([num]?s)\)", line))), usual)
     rows = [row for line in _rejoined(lines[1:]) if (row := _ROW.fullmatch(line))]
     if not rows:
         document.problems.append(f"{name} printed its header and no results")

@@ -14,11 +14,14 @@ _COLUMN = re.compile(r"\s*(?:(Size|Iterations|Validation|\w+/s)\b|([^()]+?)\s*\(
 _SETTING = re.compile(r"#\s*(?:Datatype: (\w+)|\[ (pairs: \d+) \]|Send Buffer on (\w+).* Buffer on (\w+))")
 _RATES = {"MB/s": "bandwidth", "Messages/s": "message rate"}
 
+# The benchmark's name, the header and the rows.
+_Table = tuple[str, str, list[list[str]]]
+
 
 def read(document: Document) -> Iterator[list[Reading]]:
-    title = ""
+    title = header = ""
     settings: dict[int | None, str] = {}
-    tables: list[tuple[str, str, list[list[str]]]] = []
+    tables: list[_Table] = []
     rows: list[list[str]] | None = None
     interrupted = False
     for line in document.lines:
@@ -26,10 +29,12 @@ def read(document: Document) -> Iterator[list[Reading]]:
             title, settings, rows = match[1], {}, None
         elif match := _SETTING.match(line):
             settings[match.lastindex] = " to ".join(filter(None, match.groups()))
+            # Some versions name the datatype below the header, and print no header for the next one.
+            if rows is not None:
+                rows = _begin(tables, title, settings, header, replacing=not rows)
         elif _HEADER.fullmatch(line) and (title or line.startswith("# Size")):
-            name = (title or "OSU") + (f" ({', '.join(settings.values())})" if settings else "")
-            rows = []
-            tables.append((name, line.lstrip("# "), rows))
+            header = line.lstrip("# ")
+            rows = _begin(tables, title, settings, header, replacing=rows == [])
         elif rows is not None and all(CELL.fullmatch(c) or c in ("Pass", "Fail") for c in line.split()):
             # After a stray message the table goes on only if the row fits; else this is another tool's.
             if interrupted and rows and len(line.split()) != len(rows[-1]):
@@ -44,6 +49,24 @@ def read(document: Document) -> Iterator[list[Reading]]:
             document.problems.append(f"{name} printed its header and no results")
         columns = _COLUMN.findall(header)
         yield [reading for row in rows for reading in _row(document, name, columns, row)]
+
+
+def _begin(
+    tables: list[_Table], title: str, settings: dict[int | None, str], header: str, replacing: bool
+) -> list[list[str]]:
+    """Start a table and return its rows. It replaces one whose heading turned out to have more lines."""
+    if replacing:
+        tables.pop()
+    name = (title or "OSU") + (f" ({', '.join(settings.values())})" if settings else "")
+    tables.append((name, header, []))
+    return tables[-1][2]
+
+
+def across_versions(benchmark: str, metric: str) -> tuple[str, str]:
+    """One name for a series. Later versions name the default datatype, and call latency "Avg Latency"."""
+    if not benchmark.startswith(NAME):
+        return benchmark, metric
+    return re.sub(r" \(MPI_CHAR\)|, MPI_CHAR\b", "", benchmark), metric.removeprefix("avg ")
 
 
 def _row(

@@ -3,8 +3,9 @@
 import csv
 import io
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from prefect_training.benchmarks import spreadsheet
 from prefect_training.benchmarks.document import Document, Reading
@@ -44,10 +45,14 @@ def read(document: Document) -> Iterator[list[Reading]]:
         return
     rows = {line: row for line, row in numbered if line > header_line and any(row) and row != header}
     values = _value_columns(header)
+    size_unit = next((size[1] for cell in header if (size := _SIZE.fullmatch(_plain(cell)))), None)
+    if rows and (units := _units_row(names, rows[min(rows)], values)) is not None:
+        document.notes.append(f"line {min(rows)} is read as the columns' units")
+        del rows[min(rows)]
+        values = {i: (metric, unit or units.get(i, "")) for i, (metric, unit) in values.items()}
+        size_unit = size_unit or next((unit for i, unit in units.items() if names[i] == "size_bytes"), None)
     numeric = [*values, *(position for position, name in enumerate(names) if name == "noise")]
     mark = spreadsheet.decimal_mark((r[i] for r in rows.values() for i in numeric if i < len(r)), delimiter)
-
-    size_unit = next((size[1] for cell in header if (size := _SIZE.fullmatch(_plain(cell)))), None)
 
     readings: list[Reading] = []
     runs: dict[str, int] = {}
@@ -103,10 +108,31 @@ def _value_columns(header: list[str]) -> dict[int, tuple[str, str]]:
     return columns
 
 
+def _units_row(names: list[str], row: list[str], values: Collection[int]) -> dict[int, str] | None:
+    """The units by position, if the row holds only units, dashes and blanks and so measures nothing."""
+    cells = {i: cell.strip("()[] ") for i, cell in enumerate(row[: len(names)]) if names[i] or i in values}
+    units = {
+        i: cell for i, cell in cells.items() if cell.strip("-:= ") and cell.lower() not in spreadsheet.MISSING
+    }
+    for i, unit in units.items():
+        if names[i] == "size_bytes":
+            known = bool(size := _SIZE.fullmatch(f"size{unit.lower()}"))
+            units[i] = (size and size[1]) or ""
+        else:
+            has_place = i in values or names[i] in ("noise", "unit")
+            known = has_place and (spelled(unit) in SECONDS | BYTES_PER_SECOND or unit.endswith(("/s", "%")))
+        if not known:
+            return None
+    return units
+
+
 def _reading(
     cells: dict[str, str], cell: str, metric: str, unit: str, mark: str | None, runs: dict[str, int]
 ) -> Reading:
-    value, unit = spreadsheet.number(cell, mark), spelled(unit or cells.get("unit", ""))
+    value, unit = (
+        spreadsheet.number(cell, mark),
+        spelled(unit or cells.get("unit", "")),
+    )
     run = _end(cells.get("run")) or ""
     return Reading(
         benchmark=cells.get("benchmark", "results"),
@@ -128,7 +154,7 @@ def _end(cell: str | None) -> str | None:
     """A node number may have been saved as `3.0`."""
     if cell is None or cell.lower() in spreadsheet.MISSING:
         return None
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", cell)
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", unicodedata.normalize("NFKC", cell) if cell.isdecimal() else cell)
 
 
 def _repeats_numbered(readings: list[Reading]) -> Iterator[Reading]:
