@@ -12,6 +12,7 @@ from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
+from ruamel.yaml.scanner import Scanner
 
 from prefect_training.errors import InvalidInput
 from prefect_training.jobs.description import field_name
@@ -31,10 +32,19 @@ class _Constructor(SafeConstructor):
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
 
+class _Scanner(Scanner):
+    """It reads far ahead of the depth check, and ever more slowly with each open bracket."""
+
+    def fetch_flow_collection_start(self, *arguments: Any, **named: Any) -> None:
+        if self.flow_level > DEEPEST:
+            raise MaxDepthExceededError
+        super().fetch_flow_collection_start(*arguments, **named)
+
+
 def read_yaml(path: str | Path) -> dict[str, Any]:
     """YAML 1.2, in which `1e-3` is a number and `11:00:00` and `no` are text. JSON is YAML too."""
     yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor = _Constructor
+    yaml.Constructor, yaml.Scanner = _Constructor, _Scanner
     yaml.max_depth = DEEPEST
     try:
         with Path(path).expanduser().open("rb") as file:
@@ -53,10 +63,17 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         advice = "Indent with spaces, and put regular expressions and values with braces in single quotes."
+        if "\N{NO-BREAK SPACE}".encode() in data:
+            advice = "It has no-break spaces, as text from a web page does. Replace them with plain ones."
         raise InvalidInput(f"{path}{line} is not valid YAML: {error.problem}. {advice}") from None
     except (YAMLError, ValueError) as error:
         raise InvalidInput(
             f"{path} is not YAML text ({str(error).splitlines()[0]}). Save it as UTF-8."
+        ) from None
+    except (TypeError, KeyError, AssertionError) as error:  # The parser lets these out as they are.
+        raise InvalidInput(
+            f"{path} has a key, a tag or a version that cannot be read ({error}). "
+            "Put values with braces or `!!` in single quotes."
         ) from None
     if not isinstance(fields, dict):
         raise InvalidInput(f"{path} holds no settings. Write them as `name: value` lines.")
