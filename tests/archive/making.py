@@ -5,9 +5,11 @@ import os
 import random
 import shutil
 import stat
+import struct
 import subprocess
 import tarfile
 import zipfile
+import zlib
 
 import pytest
 
@@ -112,3 +114,23 @@ def random_tree(root, seed):
             files.append(path)
     (root / "large").write_bytes(chance.randbytes(1000) * 4500)
     return root
+
+
+def write_zip(path, members):
+    """Stored members from a DOS host, with no flags and no Zip64. A number stands for that many zeros."""
+    index = b""
+    with open(path, "wb") as file:
+        for name, data in members.items():
+            size, crc = (data, 0) if isinstance(data, int) else (len(data), zlib.crc32(data))
+            shared = struct.pack(
+                "<HHHIIIIHH", 20, 0, 0, 1 << 21, crc, size % 2**32, size % 2**32, len(name), 0
+            )
+            index += b"PK\1\2\x14\0" + shared + struct.pack("<10xI", file.tell() % 2**32) + name
+            file.write(b"PK\3\4" + shared + name)
+            if isinstance(data, int):
+                file.seek(data, 1)
+            else:
+                file.write(data)
+        end = struct.pack("<4xHHII2x", len(members), len(members), len(index), file.tell() % 2**32)
+        file.write(index + b"PK\5\6" + end)
+    return path

@@ -5,7 +5,7 @@ import boto3
 import pytest
 from moto import mock_aws
 
-from prefect_training.archive import BadArchive, downloads, sources, unarchive
+from prefect_training.archive import BadArchive, Limits, downloads, sources, unarchive
 from prefect_training.errors import InvalidInput, TransientError
 from tests.archive.making import contents, pack, random_files, tool
 from tests.archive.web import website
@@ -54,6 +54,29 @@ def test_a_later_call_resumes_unless_the_file_changed(changed, site, tmp_path, o
     site.files["/a.zip"] = pack(tmp_path / "a.zip", files).read_bytes()
     assert contents(unarchive(f"{site.url}/a.zip", out).path) == files
     assert site.starts[-1] == (0 if changed else 5000)
+
+
+def test_only_the_corrupt_archive_is_downloaded_again(site, data, tmp_path, out):
+    urls = [f"{site.url}/a.zip", f"{site.url}/b.zip"]
+    site.files["/b.zip"] = data[:-50]
+    with pytest.raises(BadArchive, match=r"b\.zip is cut short"):
+        unarchive(urls, out)
+    assert [path.read_bytes() for path in out.glob(".unarchive/downloads/*/*")] == [data]
+    site.files["/b.zip"] = pack(tmp_path / "b.zip", {"new": b"1"}).read_bytes()
+    assert contents(unarchive(urls, out).path) == FILES | {"new": b"1"}
+    assert site.starts == [0, 0, 0]
+
+
+def test_raising_a_limit_costs_no_second_download(site, out):
+    with pytest.raises(BadArchive, match="max_members"):
+        unarchive(f"{site.url}/a.zip", out, limits=Limits(max_members=1))
+    assert contents(unarchive(f"{site.url}/a.zip", out).path) == FILES
+    assert site.starts == [0]
+
+
+def test_parts_on_a_server_are_one_archive(site, data, out):
+    site.files |= {"/b.zip.001": data[:1000], "/b.zip.002": data[1000:]}
+    assert contents(unarchive([f"{site.url}/b.zip.002", f"{site.url}/b.zip.001"], out).path) == FILES
 
 
 def test_a_server_without_ranges_starts_again(site, out):
@@ -145,6 +168,13 @@ def s3(data, monkeypatch):
         client.create_bucket(Bucket="bucket")
         client.put_object(Bucket="bucket", Key="coco/a.zip", Body=data)
         yield client
+
+
+def test_parts_under_an_s3_prefix_are_one_archive(s3, data, out):
+    bucket = s3.list_buckets()["Buckets"][0]["Name"]
+    for suffix, part in (("aa", data[:1000]), ("ab", data[1000:])):
+        s3.put_object(Bucket=bucket, Key=f"parts/b.zip.{suffix}", Body=part)
+    assert contents(unarchive(f"s3://{bucket}/parts/", out, s3_client=s3).path) == FILES
 
 
 def test_an_s3_download_resumes(s3, out):

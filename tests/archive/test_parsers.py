@@ -78,7 +78,7 @@ def test_a_tar_member_over_8_gib(form):
 
 
 @given(
-    st.dictionaries(names, st.tuples(st.binary(max_size=300), st.sampled_from([0, 8, 12])), max_size=4),
+    st.dictionaries(names, st.tuples(st.binary(max_size=300), st.sampled_from([0, 8, 12, 14])), max_size=4),
     st.booleans(),
     st.binary(max_size=30),
 )

@@ -120,6 +120,13 @@ def test_free_space_is_checked(name, blocks, inodes, words, tmp_path, monkeypatc
         unarchive(archive, tmp_path / "out")
 
 
+def test_a_near_miss_says_how_much_space_is_missing(tmp_path, monkeypatch):
+    disk = os.statvfs_result((1000, 1000, 10**6, 21_000, 21_000, 0, 0, 0, 0, 255))
+    monkeypatch.setattr(os, "statvfs", lambda _: disk)
+    with pytest.raises(NoSpace, match="Free at least 300 B more"):
+        safety.Room(str(tmp_path), "out").check("a.tar", 21_000_300)
+
+
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT])
 def test_a_disk_that_fills_is_a_clear_error_and_gets_its_space_back(code, tmp_path, monkeypatch):
     archive = pack(tmp_path / "a.tar", files := random_files(200, 100))

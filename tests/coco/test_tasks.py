@@ -17,8 +17,8 @@ from prefect_training.coco.check import InvalidDataset
 from prefect_training.errors import InvalidInput
 from prefect_training.flows import coco as coco_flow
 from prefect_training.jobs.disk import DiskFiles
-from prefect_training.tasks import prepare_coco, unarchive
-from tests.archive.making import contents, pack, times
+from prefect_training.tasks import prepare_coco, prepare_data, unarchive
+from tests.archive.making import contents, pack, times, write_zip
 from tests.archive.web import website
 from tests.coco.making import write_split
 from tests.support.sshd import login_node  # noqa: F401
@@ -151,6 +151,24 @@ def test_on_sagemaker_a_checked_archive_stays_one_object(aws, archive, folder):
         unarchive(archive, compute=block)
     with pytest.raises(InvalidInput, match="know an archive by its name"):
         prepare_coco(archive.rename(archive.with_suffix("")), compute=block)
+
+
+def test_on_sagemaker_parts_are_refused_before_any_upload(aws, archive, tmp_path):
+    (parts := tmp_path / "parts").mkdir()
+    (parts / "coco.tar.aa").write_bytes(archive.read_bytes()[:999])
+    (parts / "coco.tar.ab").write_bytes(archive.read_bytes()[999:])
+    for prepare, data in ((prepare_coco, parts), (prepare_data, parts / "coco.tar.aa")):
+        with pytest.raises(InvalidInput, match="neither join parts"):
+            prepare(data, compute=aws.block())
+    assert aws.keys() == []
+
+
+def test_a_job_gets_the_encoding_and_gives_back_the_kind_of_its_error(compute, tmp_path):
+    archive = write_zip(tmp_path / "a.zip", {"淺.jpg".encode("gbk"): b"1"})
+    in_job = {"compute": compute, "resources": Resources(cpus=1)}
+    with pytest.raises(BadArchive, match="metadata_encoding"):
+        unarchive(archive, **in_job)
+    assert contents(unarchive(archive, metadata_encoding="gbk", **in_job).path) == {"淺.jpg": b"1"}
 
 
 def test_on_sagemaker_nothing_is_uploaded_of_a_bad_data_set(aws, folder):

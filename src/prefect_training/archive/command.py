@@ -20,6 +20,9 @@ def add_unpacking_options(parser: argparse.ArgumentParser) -> None:
         metavar="[NAME=]HEX",
         help="an archive's checksum; name it if there are several",
     )
+    add(
+        "--metadata-encoding", metavar="NAME", help="of a zip's names, if they are not UTF-8: gbk, cp932, ..."
+    )
     add("--workers", type=int, metavar="N", help="threads that write files (default: the usable cores)")
     add("--max-members", type=int, default=usual.max_members, metavar="N", help="default: %(default)s")
     add("--max-bytes", type=int, default=usual.max_bytes, metavar="N", help="unpacked; default: %(default)s")
@@ -64,6 +67,7 @@ def main(argv: list[str]) -> None:
             limits=Limits(options.max_members, options.max_bytes, options.max_ratio),
             workers=options.workers,
             progress=progress,
+            metadata_encoding=options.metadata_encoding,
         )
     for warning in result.warnings:
         print(f"Warning: {warning}", file=sys.stderr)

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 from prefect_training.archive.members import CHUNK
 from prefect_training.archive.naming import Source, is_archive_name, short_hash, without_secrets
+from prefect_training.archive.parts import archives_among
 from prefect_training.archive.progress import Progress, Report
 from prefect_training.archive.safety import Room
 from prefect_training.errors import InvalidInput, TransientError
@@ -253,8 +254,8 @@ class S3Download(Download):
         pages = self.client.get_paginator("list_objects_v2")
         with self.explained():
             listing = list(pages.paginate(Bucket=self.bucket, Prefix=prefix, Delimiter="/"))
-        keys = [item["Key"] for page in listing for item in page.get("Contents", [])]
-        uris = [f"s3://{self.bucket}/{key}" for key in sorted(keys) if is_archive_name(key[len(prefix) :])]
+        names = [item["Key"][len(prefix) :] for page in listing for item in page.get("Contents", [])]
+        uris = [f"s3://{self.bucket}/{prefix}{name}" for name in archives_among(sorted(names))]
         return [S3Download(uri, self.client) for uri in uris]
 
 

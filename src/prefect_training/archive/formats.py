@@ -7,6 +7,7 @@ import re
 from typing import BinaryIO
 
 from prefect_training.archive.members import BadArchive, Reader, cut_short, damaged
+from prefect_training.archive.parts import parts_beside
 from prefect_training.archive.safety import Limits
 from prefect_training.archive.sources import is_archive_name
 from prefect_training.archive.tar_headers import BLOCK, ZEROS, is_header
@@ -39,6 +40,8 @@ def name_may_hide_archive(name: str) -> bool:
 def is_archive(path: str) -> bool:
     """Whether a file is meant to be unpacked."""
     name = os.path.basename(path)
+    if os.path.isfile(path) and parts_beside(path):
+        return True
     if not os.path.isfile(path) or not name_may_hide_archive(name):
         return is_archive_name(name) and os.path.isfile(path)
     try:
@@ -53,7 +56,7 @@ def is_archive(path: str) -> bool:
         raise InvalidInput(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
 
 
-def open_reader(name: str, file: BinaryIO, limits: Limits) -> Reader:
+def open_reader(name: str, file: BinaryIO, limits: Limits, metadata_encoding: str | None = None) -> Reader:
     head = os.pread(file.fileno(), BLOCK, 0)
     if is_header(head) or head == ZEROS:
         return PlainTar(name, file)
@@ -64,12 +67,12 @@ def open_reader(name: str, file: BinaryIO, limits: Limits) -> Reader:
     from prefect_training.archive.zips import Zip, find_end, split_zip
 
     has_index = find_end(file.fileno(), os.fstat(file.fileno()).st_size) is not None
-    if re.search(r"\.zip\.\d+$|\.z\d\d+$", name.lower()) and not (has_index and head.startswith(b"PK")):
+    if re.search(r"\.z\d\d+$", name.lower()) and not (has_index and head.startswith(b"PK")):
         raise split_zip(name)
     if head.startswith(b"PK\7\x08") and not has_index:
         raise split_zip(name)
     if has_index or head.startswith(b"PK\3\4"):
-        return Zip(name, file, limits)
+        return Zip(name, file, limits, metadata_encoding)
     if not head:
         raise BadArchive(f"{name} is empty. Download or copy it again.")
     if head[257:262] == b"ustar":

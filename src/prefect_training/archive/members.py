@@ -16,7 +16,18 @@ BUFFERS = threading.local()
 
 
 class BadArchive(InvalidInput):
-    """The file is not an archive, is damaged, or holds something that is unsafe to unpack."""
+    """The file is not an archive, is damaged, or holds something that is unsafe to unpack.
+
+    The message starts with the archive's name, which is how the one at fault is known among several.
+    """
+
+
+class CutShort(BadArchive):
+    """The archive's end is missing."""
+
+
+class NeedsOption(BadArchive):
+    """The archive may be sound: an option would let it be unpacked."""
 
 
 class Member(NamedTuple):
@@ -53,7 +64,7 @@ class Reader(Protocol):
 
 
 def cut_short(name: str, where: str) -> BadArchive:
-    return BadArchive(f"{name} is cut short: {where}. Download or copy it again.")
+    return CutShort(f"{name} is cut short: {where}. Download or copy it again.")
 
 
 def damaged(name: str, how: str) -> BadArchive:

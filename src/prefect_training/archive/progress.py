@@ -10,7 +10,7 @@ from typing import NamedTuple, TextIO
 
 
 class Progress(NamedTuple):
-    """`done` of `total` bytes of a stage: waiting, downloading, verifying or unpacking. 0 is unknown."""
+    """`done` of `total` bytes (0 is unknown) of waiting, downloading, joining, verifying or unpacking."""
 
     stage: str
     done: int

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from prefect_training.archive.members import BadArchive
+from prefect_training.archive.members import BadArchive, NeedsOption
 from prefect_training.archive.progress import readable
 from prefect_training.errors import TrainingError
 
@@ -39,7 +39,7 @@ class Limits(NamedTuple):
 
 def over_limit(name: str, what: str, limit: str) -> BadArchive:
     flag = limit.replace("_", "-")
-    return BadArchive(f"{name} {what}, which is over the limit. If you trust it, raise {limit} (--{flag}).")
+    return NeedsOption(f"{name} {what}, which is over the limit. If you trust it, raise {limit} (--{flag}).")
 
 
 def unsafe(name: str, what: str) -> BadArchive:
@@ -93,8 +93,12 @@ class Room:
     def check(self, name: str, size: int, files: int = 1) -> None:
         if size > self.bytes:
             needs = f"{readable(size)} of space, and {self.shown} has {readable(self.bytes)} free"
+            missing = readable(size - self.bytes)
         elif files > self.files:
             needs = f"{files:,} inodes, and {self.shown} has {self.files:,} free"
+            missing = f"{files - self.files:,}"
         else:
             return
-        raise NoSpace(f"{name} needs at least {needs}. Free some space or choose another destination.")
+        raise NoSpace(
+            f"{name} needs at least {needs}. Free at least {missing} more, or choose another destination."
+        )

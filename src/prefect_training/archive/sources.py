@@ -14,6 +14,7 @@ from prefect_training.archive.naming import Source as Source
 from prefect_training.archive.naming import is_archive_name as is_archive_name
 from prefect_training.archive.naming import short_hash as short_hash
 from prefect_training.archive.naming import without_secrets as without_secrets
+from prefect_training.archive.parts import archives_among, parts_among, parts_beside, with_parts_joined
 from prefect_training.archive.progress import Progress, Report
 from prefect_training.errors import InvalidInput
 
@@ -48,8 +49,15 @@ class LocalFile:
 
 
 def archives_in(folder: Location) -> list[str]:
-    paths = (os.path.join(folder, name) for name in sorted(os.listdir(folder)) if is_archive_name(name))
+    paths = (os.path.join(folder, name) for name in archives_among(sorted(os.listdir(folder))))
     return [path for path in paths if not os.path.isdir(path)]
+
+
+def is_in_parts(location: str) -> bool:
+    """Whether a local file, or an archive in a local folder, is one of several parts."""
+    if os.path.isdir(location):
+        return len(parts_among(archives_in(location))) > 1
+    return os.path.isfile(location) and len(parts_beside(location)) > 1
 
 
 def is_remote(location: str) -> bool:
@@ -87,7 +95,7 @@ def find_sources(location: str, s3_client: Any = None) -> list[Source]:
             source for uri in OFFICIAL.get(location, [location]) for source in remote_sources(uri, s3_client)
         ]
     if os.path.isfile(location):
-        return [LocalFile(location)]
+        return [LocalFile(path) for path in parts_beside(location) or [location]]
     if not os.path.isdir(location):
         problem = "is not a regular file" if os.path.exists(location) else "does not exist"
         raise InvalidInput(
@@ -99,6 +107,10 @@ def find_sources(location: str, s3_client: Any = None) -> list[Source]:
     raise InvalidInput(
         f"{location} holds no archive (.zip, .tar, .tar.gz and so on). Name the archive itself."
     )
+
+
+def whole_sources(locations: Sequence[str], s3_client: Any = None) -> list[Source]:
+    return with_parts_joined([source for at in locations for source in find_sources(at, s3_client)])
 
 
 def expected_digests(sources: Sequence[Source], sha256: str | Mapping[str, str] | None) -> dict[str, str]:

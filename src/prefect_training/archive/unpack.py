@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import errno
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,8 @@ from typing import Any, Literal, NamedTuple
 from prefect_training.archive import records
 from prefect_training.archive.destination import Destination, remove_tree
 from prefect_training.archive.formats import open_reader
-from prefect_training.archive.members import BadArchive
+from prefect_training.archive.members import BadArchive, NeedsOption
+from prefect_training.archive.parts import Joined
 from prefect_training.archive.progress import Report, readable
 from prefect_training.archive.records import Entries, Receipt
 from prefect_training.archive.safety import Limits, NoSpace, Room
@@ -26,6 +28,7 @@ from prefect_training.archive.sources import (
     normalised,
     short_hash,
     verify,
+    whole_sources,
 )
 from prefect_training.archive.threads import default_workers
 from prefect_training.archive.tree import Admission, MissingTarget, write_tree
@@ -59,6 +62,7 @@ def unarchive(
     progress: Report | None = None,
     s3_client: Any = None,
     known_as: Sequence[str] = (),
+    metadata_encoding: str | None = None,
 ) -> Unpacked:
     """Make `destination` hold the contents of the archives. Safe to repeat, to kill and to race.
 
@@ -72,23 +76,25 @@ def unarchive(
         progress: Called often, in the calling thread.
         s3_client: A boto3 client, if the default credentials will not do.
         known_as: The locations that `sources` are copies of. A later copy then replaces this one's files.
+        metadata_encoding: The encoding of a zip's names that are not marked as UTF-8, such as `gbk`.
     """
     root = real_folder(destination)
     report = progress or (lambda _: None)
     with explained(root):
         locations = normalised(sources)
-        found = [source for location in locations for source in find_sources(location, s3_client)]
+        found = whole_sources(locations, s3_client)
         place = Destination(root, key=short_hash(list(known_as) or locations))
         if root in map(os.path.realpath, locations) and (record := records.read_record(place.record)):
             # The folder of archives is the destination too, so it may hold archives that came out of others.
             found = [
                 s for s in found if os.path.relpath(os.path.realpath(s.name), root) not in record.entries
             ]
-        work = Unpacking(found, expected_digests(found, sha256), place, limits, thread_count(workers), report)
+        digests, encoding = expected_digests(found, sha256), codec_name(metadata_encoding)
+        work = Unpacking(found, digests, place, limits, thread_count(workers), report, encoding)
         # Looking first takes no lock and writes nothing, so a finished data set may be read-only.
         if finished := work.already_done():
             return finished
-        with place.locked(report):
+        with place.locked(report), naming_missing_parts(found):
             return work.already_done() or work.run()
 
 
@@ -99,22 +105,24 @@ def extract(
     limits: Limits = DEFAULT_LIMITS,
     workers: int | None = None,
     progress: Report | None = None,
+    metadata_encoding: str | None = None,
 ) -> Unpacked:
     """Unpack local archives into a new or empty folder, which appears whole and holds nothing of ours."""
     import tempfile
 
-    root = real_folder(folder)
+    root, encoding = real_folder(folder), codec_name(metadata_encoding)
     with explained(root), ExitStack() as stack:
         if os.path.exists(root) and os.listdir(root):
             raise InvalidInput(f"{root} is not empty. Choose a new folder.")
-        found = [source for location in normalised(sources) for source in find_sources(location)]
+        found = whole_sources(normalised(sources))
+        stack.enter_context(naming_missing_parts(found))
         parent, name = os.path.split(root)
         os.makedirs(parent, exist_ok=True)
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix=f".{name}-", dir=parent))
         os.mkdir(staging := os.path.join(scratch, "tree"))
         report = progress or (lambda _: None)
         files = [stack.enter_context(open(source.fetch(scratch, report), "rb")) for source in found]
-        readers = [open_reader(source.name, file, limits) for source, file in zip(found, files)]
+        readers = [open_reader(source.name, file, limits, encoding) for source, file in zip(found, files)]
         admission = Admission(limits, Room(parent, root), only=None)
         warnings = write_tree(readers, staging, admission, thread_count(workers), report)
         entries = records.scan(staging)
@@ -149,7 +157,9 @@ class Unpacking:
         limits: Limits,
         workers: int,
         report: Report,
+        encoding: str | None = None,
     ) -> None:
+        self.encoding = encoding
         self.sources, self.digests, self.place = sources, digests, place
         self.limits, self.workers, self.report = limits, workers, report
         self.versions: list[Any] = []
@@ -163,6 +173,8 @@ class Unpacking:
         verified = record is not None and set(self.digests.values()) <= set(record.verified)
         try:
             self.versions = [[source.name, *source.version()] for source in self.sources]
+            if self.encoding:  # Another encoding gives other names.
+                self.versions.append(["metadata_encoding", self.encoding])
         except TransientError:
             # Compute nodes often have no way out, and a whole data set needs none.
             if not record or not verified or records.find_damage(root, record.entries):
@@ -181,6 +193,7 @@ class Unpacking:
         verified = set(self.record.verified if self.record and damage is not None else ())
         # A hard link cannot be written without its target.
         only = None if damage and any(earlier[path][0] == records.SHARED_FILE for path in damage) else damage
+        paths: list[str] = []
         try:
             with explained(place.root):
                 paths = [self.fetch(source) for source in self.sources]
@@ -194,8 +207,10 @@ class Unpacking:
                 self.protect_archives(paths, entries)
         except (InvalidInput, NoSpace) as error:
             place.clear_staging()
-            if isinstance(error, BadArchive) and not isinstance(error, WrongChecksum):
-                remove_tree(place.downloads)
+            for source, path in zip(self.sources, paths):
+                if is_at_fault(source, error) and os.path.dirname(path) == place.downloads:
+                    with suppress(FileNotFoundError):  # It may have been named twice.
+                        os.unlink(path)
             raise
 
         if only != set():
@@ -236,7 +251,9 @@ class Unpacking:
         admission = Admission(self.limits, Room(place.staging, place.root, sum(sizes), len(sizes)), only)
         with ExitStack() as stack:
             files = [stack.enter_context(open(path, "rb")) for path in paths]
-            readers = [open_reader(s.name, file, self.limits) for s, file in zip(self.sources, files)]
+            readers = [
+                open_reader(s.name, file, self.limits, self.encoding) for s, file in zip(self.sources, files)
+            ]
             warnings = write_tree(
                 readers, place.staging, admission, self.workers, self.report, place.forbid_resuming
             )
@@ -251,6 +268,34 @@ class Unpacking:
                 raise InvalidInput(
                     f"Unpacking would replace the archive {path} itself. Choose another destination."
                 )
+
+
+def is_at_fault(source: Source, error: Exception) -> bool:
+    is_broken = isinstance(error, BadArchive) and not isinstance(error, NeedsOption)
+    return is_broken and str(error).startswith(f"{source.name} ")
+
+
+@contextmanager
+def naming_missing_parts(sources: list[Source]) -> Iterator[None]:
+    try:
+        yield
+    except BadArchive as error:
+        for source in sources:
+            if isinstance(source, Joined) and is_at_fault(source, error):
+                raise type(error)(f"{error} {source.explain(error)}") from None
+        raise
+
+
+def codec_name(encoding: str | None) -> str | None:
+    if not encoding:
+        return None
+    try:
+        "a".encode(encoding)  # Unlike a look-up, this refuses codecs such as hex.
+    except LookupError:
+        raise InvalidInput(
+            f"{encoding!r} is not an encoding. Give one such as gbk, cp932 or cp437."
+        ) from None
+    return codecs.lookup(encoding).name
 
 
 def real_folder(location: Location) -> str:

@@ -8,6 +8,7 @@ import struct
 import time
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import chain
 from typing import Any, BinaryIO
 
 from prefect_training.archive.members import (
@@ -18,6 +19,7 @@ from prefect_training.archive.members import (
     SYMLINK,
     BadArchive,
     Member,
+    NeedsOption,
     cut_short,
     damaged,
     missing_library,
@@ -36,7 +38,11 @@ END = struct.Struct("<4xHH2xHII2x")
 END64 = struct.Struct("<4s12xII8xQQQ")
 ENTRY = struct.Struct("<4sxB2xHHIIIIHHH4xII")
 LOCAL = struct.Struct("<4s22xHH")
-STORED, DEFLATE, DEFLATE64, BZIP2 = 0, 8, 9, 12
+STORED, DEFLATE, DEFLATE64, BZIP2, LZMA = 0, 8, 9, 12, 14
+UTF8_FLAG = 1 << 11
+WRAP = 1 << 32
+# Deflate shrinks nothing by more than this.
+BEST_RATIO = 1032
 UNIX_HOSTS = (3, 19)
 IN_ZIP64 = 0xFFFFFFFF
 USUAL_EXTRA = 128
@@ -45,8 +51,15 @@ LONGEST_LINK = 4096
 
 def split_zip(name: str) -> BadArchive:
     return BadArchive(
-        f"{name} is one part of a split zip. Join the parts first: `zip -s 0 NAME.zip --out whole.zip` "
-        "for .z01 parts, or `cat NAME.zip.* > whole.zip` for .001 parts."
+        f"{name} is one part of a split zip. Join the parts first: `zip -s 0 NAME.zip --out whole.zip`."
+    )
+
+
+def wrapped_zip(name: str, how: str) -> BadArchive:
+    return BadArchive(
+        f"{name} cannot be read: {how}. Unless it is damaged, it holds a file over 4 GiB and lacks the Zip64 "
+        "records for that, as zips from macOS's Finder do. Unpack it on a Mac with `ditto -x -k`, "
+        "and pack it again with tar."
     )
 
 
@@ -65,15 +78,6 @@ def extra_fields(data: bytes) -> dict[int, bytes]:
     return fields
 
 
-def decoded(raw: bytes, unicode_field: bytes | None) -> str:
-    if unicode_field and unicode_field[1:5] == zlib.crc32(raw).to_bytes(4, "little"):
-        raw = unicode_field[5:] or raw
-    try:
-        return raw.decode()  # Many tools write UTF-8 and leave the flag for it unset.
-    except UnicodeDecodeError:
-        return raw.decode("cp437")
-
-
 def find_end(fd: int, size: int) -> int | None:
     """Where the record that closes a zip starts."""
     start = max(0, size - END.size - 0xFFFF)
@@ -87,11 +91,37 @@ class Zip:
 
     seekable = True
 
-    def __init__(self, name: str, file: BinaryIO, limits: Limits) -> None:
+    def __init__(
+        self, name: str, file: BinaryIO, limits: Limits, metadata_encoding: str | None = None
+    ) -> None:
         self.name = name
+        # Many tools write UTF-8 and leave the flag for it unset.
+        self.encoding = metadata_encoding or "utf-8"
         self.limits = limits
         self.fd = file.fileno()
         self.size = os.fstat(self.fd).st_size
+        # The length of a self-extractor's program, if the index's offsets leave it out.
+        self.prefix = 0
+        # Whether offsets past 4 GiB were cut to 32 bits, and then where the last member listed ends.
+        self.wraps, self.reached = False, 0
+
+    def broken(self, how: str) -> BadArchive:
+        return (wrapped_zip if self.wraps else damaged)(self.name, how)
+
+    def decoded(self, raw: bytes, flags: int, unicode_field: bytes) -> str:
+        if unicode_field[5:] and unicode_field[1:5] == zlib.crc32(raw).to_bytes(4, "little"):
+            raw, flags = unicode_field[5:], UTF8_FLAG
+        try:
+            return raw.decode("utf-8" if flags & UTF8_FLAG else self.encoding)
+        except UnicodeError:
+            if flags & UTF8_FLAG:
+                raise damaged(self.name, f"the name {raw!r} is marked as UTF-8 and is not") from None
+            raise NeedsOption(
+                f"{self.name} does not say how its names are encoded, and {raw!r} is not {self.encoding}. "
+                "Unpack it with `prefect-training unarchive --metadata-encoding NAME` (in Python, "
+                "metadata_encoding): gbk for Chinese Windows, cp932 for Japanese, cp949 for Korean, "
+                "cp866 for Russian, cp437 or cp850 for Western."
+            ) from None
 
     def directory(self) -> tuple[int, int, int]:
         """Return the central directory's start, length and number of entries."""
@@ -105,11 +135,16 @@ class Zip:
             magic, disk, first_disk, count, length, start = END64.unpack(os.pread(self.fd, END64.size, end))
             if magic != b"PK\6\6":
                 raise damaged(self.name, "its zip64 index is not where it should be")
+        elif end - length >= WRAP:
+            self.wraps = True
         if disk or first_disk:
             raise split_zip(self.name)
-        if start + length != end:
-            raise damaged(self.name, "its index is not where it should be, so bytes were lost or added")
-        return start, length, count
+        shift = end - length - start
+        self.prefix = self.reached = shift % WRAP if self.wraps else shift
+        # After the start of another zip, this is a member of one that was cut short.
+        if shift < 0 or (self.prefix and os.pread(self.fd, 2, 0) == b"PK"):
+            raise self.broken("its index is not where it should be, so bytes were lost or added")
+        return end - length, length, count
 
     def members(self) -> Iterator[Member]:
         start, length, count = self.directory()
@@ -121,10 +156,12 @@ class Zip:
                 try:
                     member, used = self.read_entry(index)
                 except struct.error:
-                    raise damaged(self.name, f"entry {found + 1} of its index is unreadable") from None
+                    raise self.broken(f"entry {found + 1} of its index is unreadable") from None
                 length -= used
                 found += 1
                 yield member
+        if self.wraps and start - self.reached >= WRAP:
+            raise self.broken("its members' sizes do not add up to its own")
         # Writers without zip64 let the count wrap around or stick at its largest value.
         if length or count not in (found, found & 0xFFFF, min(found, 0xFFFF)):
             raise damaged(self.name, f"its index lists {found:,} members and should list {count:,}")
@@ -141,12 +178,16 @@ class Zip:
         if 1 in extra:
             wide = (value for (value,) in struct.iter_unpack("<Q", extra[1][: len(extra[1]) & -8]))
             size, stored, offset = (next(wide, n) if n == IN_ZIP64 else n for n in (size, stored, offset))
+        offset += self.prefix
+        if self.wraps:  # Members lie in the index's order, so each is at the first place after the last.
+            offset = self.reached + (offset - self.reached) % WRAP
+            self.reached = offset + stored
         if offset + stored > self.size:
             raise struct.error
         times = extra.get(0x5455, b"")
         mtime = int.from_bytes(times[1:5], "little") if len(times) >= 5 and times[0] & 1 else dos_time(stamp)
 
-        path = decoded(raw_name, extra.get(0x7075))
+        path = self.decoded(raw_name, flags, extra.get(0x7075, b""))
         mode = attributes >> 16 if host in UNIX_HOSTS else 0
         if host not in UNIX_HOSTS:
             path = path.replace("\\", "/")
@@ -154,7 +195,7 @@ class Zip:
             raise BadArchive(
                 f"{self.name} is encrypted. Unpack it with `unzip`, which asks for the password."
             )
-        if method not in (STORED, DEFLATE, DEFLATE64, BZIP2):
+        if method not in (STORED, DEFLATE, DEFLATE64, BZIP2, LZMA):
             raise BadArchive(
                 f"{self.name} packs {path!r} with zip method {method}, which is not supported. "
                 "Pack it again with Deflate or with no compression."
@@ -182,12 +223,14 @@ class Zip:
             write_all(output, data)
 
     def content(self, member: Member) -> Iterator[bytes | memoryview]:
-        method, expected_crc, _, _ = member.detail
+        method, expected_crc, stored, _ = member.detail
         chunks = self.stored_chunks(member)
         crc = size = 0
         for data in chunks if method == STORED else self.decompressed(member, chunks):
             size += len(data)
             if size > member.size:
+                if method == DEFLATE and member.size < WRAP <= stored * BEST_RATIO:
+                    raise wrapped_zip(self.name, f"{member.path!r} is larger than its index says")
                 break
             crc = zlib.crc32(data, crc)
             yield data
@@ -204,7 +247,7 @@ class Zip:
             or len(first) < name_end
             or not same_name(first[LOCAL.size : name_end], raw_name)
         ):
-            raise damaged(self.name, f"{member.path!r} is not where the index says")
+            raise self.broken(f"{member.path!r} is not where the index says")
         _, name_length, extra_length = LOCAL.unpack_from(first)
         start = LOCAL.size + name_length + extra_length
         data = first[start : start + left]
@@ -222,7 +265,10 @@ class Zip:
     def decompressed(self, member: Member, chunks: Iterable[memoryview]) -> Iterator[bytes]:
         method = member.detail[0]
         try:
-            yield from {DEFLATE: inflated, DEFLATE64: inflated64, BZIP2: bunzipped}[method](chunks)
+            if method == LZMA:
+                yield from unpacked_lzma(chunks, member.size)
+            else:
+                yield from {DEFLATE: inflated, DEFLATE64: inflated64, BZIP2: bunzipped}[method](chunks)
         except ImportError:
             if method != DEFLATE64:
                 raise
@@ -261,7 +307,23 @@ def inflated64(chunks: Iterable[memoryview]) -> Iterator[bytes]:
 def bunzipped(chunks: Iterable[memoryview]) -> Iterator[bytes]:
     import bz2
 
-    decompressor = bz2.BZ2Decompressor()
+    return drained(bz2.BZ2Decompressor(), chunks)
+
+
+def unpacked_lzma(chunks: Iterable[memoryview], size: int) -> Iterator[bytes]:
+    import lzma
+
+    first = next(chunks := iter(chunks))
+    properties, window = struct.unpack_from("<4xBI", first)
+    # As a .lzma file of unknown length. A window larger than the content would only take memory.
+    header = struct.pack("<BIq", properties, min(window, size), -1)
+    for data in drained(lzma.LZMADecompressor(lzma.FORMAT_ALONE), chain([header, first[9:]], chunks)):
+        yield data[:size]  # The end marker is optional, and without it the last bits decode to more.
+        if (size := size - len(data)) <= 0:
+            return
+
+
+def drained(decompressor: Any, chunks: Iterable[bytes | memoryview]) -> Iterator[bytes]:
     for chunk in chunks:
         yield decompressor.decompress(chunk, CHUNK)
         while not decompressor.eof and not decompressor.needs_input:

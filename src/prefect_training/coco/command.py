@@ -38,7 +38,7 @@ def main(argv: list[str]) -> None:
     add = parser.add_argument
     add("paths", nargs="+", metavar="PATH", help="a folder, an annotation file, or archives to unpack first")
     add("--json", action="store_true", help="print the report as JSON")
-    add("--deep", action="store_true", help="also decode every image")
+    add("--deep", action="store_true", help="also decode every image and mask")
     add("--unpack-to", metavar="DIR", help="where archives are unpacked (default: a temporary folder)")
     add_unpacking_options(parser)
     options = parser.parse_args(argv)
@@ -51,6 +51,7 @@ def main(argv: list[str]) -> None:
             sha256=checksums(options.sha256),
             limits=Limits(options.max_members, options.max_bytes, options.max_ratio),
             workers=options.workers,
+            metadata_encoding=options.metadata_encoding,
             progress=stack.enter_context(shown_on(sys.stderr)),
         )
     if options.json:

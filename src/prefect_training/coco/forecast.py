@@ -7,7 +7,13 @@ from typing import NamedTuple
 
 from prefect_training.archive.formats import is_archive, name_may_hide_archive
 from prefect_training.archive.mirror import copy_in, file_name, remote_files
-from prefect_training.archive.sources import OFFICIAL, is_archive_name, is_remote
+from prefect_training.archive.sources import (
+    OFFICIAL,
+    is_archive_name,
+    is_in_parts,
+    is_remote,
+    without_secrets,
+)
 from prefect_training.coco.check import root_of
 from prefect_training.coco.job import DataRequest
 from prefect_training.coco.layout import find_splits
@@ -69,8 +75,17 @@ def _unpacked(request: DataRequest, files: Files, verb: str = "unpacked") -> For
     return Forecast(_resolved(request.destination, files), verb + _checked(request), copied=True)
 
 
+def beyond_jobs(location: str) -> InvalidInput:
+    return InvalidInput(
+        "Jobs on this compute unpack their own data, and neither join parts nor take a metadata_encoding. "
+        f"Unpack {without_secrets(location)} with `prefect-training unarchive`, and give that folder."
+    )
+
+
 def _of_upload(request: DataRequest, files: Files) -> Forecast:
     (source,) = request.sources
+    if os.path.isfile(source) and is_in_parts(source):
+        raise beyond_jobs(source)
     if request.check is not False and os.path.isfile(source) and is_coco(source):
         source = root_of(source, find_splits(source))
     if is_archive(source) and not is_archive_name(os.path.basename(source)):

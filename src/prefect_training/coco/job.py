@@ -30,10 +30,12 @@ class DataRequest(NamedTuple):
     check: bool | None = False
     deep: bool = False
     any_kind: bool = False
+    metadata_encoding: str | None = None
 
     def to_json(self) -> bytes:
-        # These bytes are part of the job's identity, so the later field is left out at its default.
-        fields = {name: value for name, value in self._asdict().items() if name != "any_kind" or value}
+        # These bytes are part of the job's identity, so later fields are left out at their defaults.
+        later = ("any_kind", "metadata_encoding")
+        fields = {name: value for name, value in self._asdict().items() if name not in later or value}
         return json.dumps({"format": FORMAT, **fields}).encode()
 
     def answer(self, progress: Report) -> dict[str, Any]:
@@ -43,6 +45,7 @@ class DataRequest(NamedTuple):
             "limits": Limits(*self.limits),
             "known_as": self.known_as,
             "progress": progress,
+            "metadata_encoding": self.metadata_encoding,
         }
         if self.any_kind:
             return prepare_any(self.sources[0], self.destination, self.check, **options)
@@ -69,13 +72,13 @@ def main(request_file: str) -> None:
 
     with open(request_file) as file:
         fields = json.load(file)
+    request = DataRequest(**{name: fields[name] for name in DataRequest._fields if name in fields})
     try:
         with shown_on(sys.stderr) as progress:
-            answer = DataRequest(*(fields[name] for name in DataRequest._fields if name in fields)).answer(
-                progress
-            )
+            answer = request.answer(progress)
     except TrainingError as error:
-        save(error=type(error).__name__, message=str(error))
+        kind = next((name for name, known in ERRORS.items() if isinstance(error, known)), "TrainingError")
+        save(error=kind, message=str(error))
         raise
     save(answer=answer)
 

@@ -44,7 +44,8 @@ def is_coco(location: str) -> bool:
 def holds_coco(archive: str, most_bytes: float = float("inf")) -> bool:
     """Whether an archive has an annotation file, as far as it can be read."""
     with suppress(InvalidInput, OSError), open(archive, "rb") as file, TemporaryDirectory() as scratch:
-        reader, seen = open_reader(archive, file, Limits()), 0
+        # Only the ASCII of a name matters here, and Latin-1 decodes any name.
+        reader, seen = open_reader(archive, file, Limits(), "latin-1"), 0
         for member in reader.members():
             if seen == MOST_JSON_FILES or (not reader.seekable and reader.position(member) > most_bytes):
                 break
