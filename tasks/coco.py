@@ -10,12 +10,13 @@ from typing import Any
 from prefect.settings import get_current_settings
 
 from prefect_training.archive import Limits, Progress, Unpacked, progress
-from prefect_training.archive.sources import as_list, is_archive_name, is_remote
+from prefect_training.archive.sources import as_list, is_archive_name, is_in_parts, is_remote
 from prefect_training.archive.unpack import DEFAULT_LIMITS, download
 from prefect_training.blocks.compute import Compute
 from prefect_training.blocks.local import LocalMachine
 from prefect_training.coco.check import Findings
 from prefect_training.coco.dataset import CocoDataset
+from prefect_training.coco.forecast import beyond_jobs
 from prefect_training.coco.job import DataRequest
 from prefect_training.coco.placement import answer_in_job, make_request
 from prefect_training.errors import InvalidInput
@@ -41,6 +42,7 @@ def unarchive(
     compute: Compute | None = None,
     sha256: str | Mapping[str, str] | None = None,
     limits: Limits = DEFAULT_LIMITS,
+    metadata_encoding: str | None = None,
     resources: Resources | None = None,
     key: str | None = None,
 ) -> Unpacked:
@@ -48,7 +50,8 @@ def unarchive(
 
     `sources` are archives, folders of archives, `s3://` or `https://` URIs, `coco2017` or `coco2017-val`.
     `destination` is by default a stable folder in the compute's work folder. The work runs as a job if the
-    worker cannot see the compute's files, or if `resources` is given.
+    worker cannot see the compute's files, or if `resources` is given. `metadata_encoding`, such as `gbk`, is
+    for a zip whose names are not UTF-8.
 
     Example:
         ```python
@@ -64,7 +67,8 @@ def unarchive(
             f"{backend.label} keeps no folder between jobs, so each job unpacks its own data. "
             "Pass the archive as the training's data, or leave compute out to unpack on the worker."
         )
-    found = answer(plan_request(backend, sources, destination, sha256, limits), backend, run, resources)
+    request = plan_request(backend, sources, destination, sha256, limits)
+    found = answer(request._replace(metadata_encoding=metadata_encoding), backend, run, resources)
     result = Unpacked(**found)._replace(path=Path(found["path"]), warnings=tuple(found["warnings"]))
     for warning in result.warnings:
         run.log.warning(warning)
@@ -81,6 +85,7 @@ def prepare_coco(
     deep: bool = False,
     sha256: str | Mapping[str, str] | None = None,
     limits: Limits = DEFAULT_LIMITS,
+    metadata_encoding: str | None = None,
     resources: Resources | None = None,
     output: str | Path | None = None,
     key: str | None = None,
@@ -101,7 +106,8 @@ def prepare_coco(
     """
     compute = compute or LocalMachine()
     backend, run = compute.backend(), current_run(key, compute)
-    request = plan_request(backend, data, destination, sha256, limits)._replace(check=True, deep=deep)
+    request = plan_request(backend, data, destination, sha256, limits)
+    request = request._replace(check=True, deep=deep, metadata_encoding=metadata_encoding)
     if backend.unpacks_in_job:
         return check_and_stage(request, backend, run, output)
     dataset = show_check(Findings.from_json(answer(request, backend, run, resources)), backend, run, output)
@@ -155,6 +161,8 @@ def check_and_stage(
     if len(request.sources) > 1:
         raise InvalidInput(f"{backend.label} takes its data from one place. Put the archives in one folder.")
     (location,) = request.sources
+    if request.metadata_encoding or is_in_parts(location):
+        raise beyond_jobs(location)
     if location.startswith("s3://"):
         if request.sha256 or request.deep:
             raise InvalidInput(f"{location} is used as it is, unread. Leave out sha256 and deep.")

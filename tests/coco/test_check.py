@@ -53,13 +53,13 @@ def parser(request, monkeypatch):
         monkeypatch.setitem(sys.modules, "msgspec", None)
 
 
-def check_changed(root, where, change):
+def check_changed(root, where, change, deep=False):
     content, file = document(), write_split(root)
     content[where][0] = {
         key: value for key, value in (content[where][0] | change).items() if value is not GONE
     }
     file.write_text(json.dumps(content))
-    return check_coco(root)
+    return check_coco(root, deep=deep)
 
 
 def counts(report):
@@ -87,6 +87,69 @@ def test_wide_ids_and_run_lengths_are_fine(parser, tmp_path):
     change = {"id": 900100000000 * 10**9, "iscrowd": 1, "segmentation": {"counts": [1, 2], "size": [30, 40]}}
     report = check_changed(tmp_path, "annotations", change)
     assert (report.errors, report.warnings, report.splits[0]["classes"]) == ([], [], {"café": 2})
+
+
+@pytest.mark.parametrize(
+    ("mask", "words"),
+    [
+        ({"counts": [7, 2, 4, 2, 90], "size": [30, 40]}, "add up to 105 of 1,200 pixels"),
+        ({"counts": [1000, 201], "size": [30, 40]}, "add up to 1,201 of 1,200"),
+        ({"counts": [1201, -1], "size": [30, 40]}, "not whole numbers"),
+        ({"counts": [0.5, 1199.5], "size": [30, 40]}, "not whole numbers"),
+        ({"counts": None, "size": [30, 40]}, "not whole numbers"),
+        ({"counts": [1200], "size": [40, 30]}, "[height, width] is [30, 40]"),
+        ({"counts": [1200], "size": 1200}, "has the size 1200"),
+        ({"counts": "72", "size": [30, 40]}, "add up to 9 of"),
+        ({"counts": "b'`U1'", "size": [30, 40]}, "cannot be decoded"),
+        ({"counts": "`U", "size": [30, 40]}, "cannot be decoded"),
+        ([[2, 3, 12, 3, 12, None]], "not numbers"),
+        ([[2, 3, 12, 3, 12, float("nan")]], "not numbers"),
+        ([[2, 3, 12, 3, 12, 1e9]], "million pixels"),
+        ([[[2, 3], [12, 3], [12, 11]]], "not numbers"),
+    ],
+)
+def test_the_deep_check_names_masks_that_pycocotools_would_misread(mask, words, parser, tmp_path):
+    (error,) = check_changed(tmp_path, "annotations", {"segmentation": mask}, deep=True).errors
+    assert "(annotation 11" in error
+    assert words in error
+
+
+# The text is the runs 7, 5, 4, 2, 1182: its fourth is stored as -3, and its fifth as 1178.
+@pytest.mark.parametrize("counts", [[7, 5, 4, 2, 1182], "754MjT1"])
+def test_sound_run_lengths_pass_the_deep_check(counts, parser, tmp_path):
+    change = {"segmentation": {"counts": counts, "size": [30, 40]}}
+    report = check_changed(tmp_path, "annotations", change, deep=True)
+    assert (report.errors, report.warnings) == ([], [])
+
+
+def test_the_deep_check_names_an_empty_mask_among_others(tmp_path):
+    (warning,) = check_changed(tmp_path, "annotations", {"segmentation": []}, deep=True).warnings
+    assert "no mask, where others have one: 1 (annotation 11)" in warning
+
+
+@pytest.mark.parametrize(
+    ("file", "folder"),
+    [("lvis_v1_val.json", ""), ("annotations/lvis_v1_val.json", "images"), ("lvis/lvis_v1_val.json", "coco")],
+)
+@pytest.mark.parametrize("padding", [0, 100_000])
+def test_lvis_images_are_found_by_their_urls(file, folder, padding, parser, tmp_path):
+    content = document(names=["train2017/1.jpg", "val2017/2.jpg"])
+    path = write_split(tmp_path, file, folder, content)
+    for image in content["images"]:
+        image["coco_url"] = f"http://images.cocodataset.org/{image.pop('file_name')}"
+    content["info"] = {"description": "x" * padding}
+    content["categories"][0] |= {"def": "x" * padding, "synset": "cafe.n.01", "instance_count": 2}
+    path.write_text(json.dumps(content))
+    for location in (tmp_path, path):
+        report = check_coco(location, deep=True)
+        assert (report.errors, report.notes, counts(report)) == (
+            [],
+            [],
+            [("lvis_v1_val", "instances", 2, 2, 1)],
+        )
+        assert report.splits[0]["image_folder"] == str(tmp_path / folder)
+    (tmp_path / folder / "val2017/2.jpg").unlink()
+    assert '1 ("val2017/2.jpg")' in check_coco(tmp_path).errors[0]
 
 
 @pytest.mark.parametrize(("where", "noun"), [("images", "image"), ("categories", "category")])
@@ -188,18 +251,19 @@ FIELDS = "id image_id category_id bbox segmentation keypoints segments_info capt
     st.sampled_from(["images", "annotations", "categories"]),
     values
     | st.dictionaries(st.sampled_from(FIELDS.split()), values | st.lists(leaves, min_size=4, max_size=4)),
+    st.booleans(),
 )
 @settings(max_examples=120)
-def test_any_value_anywhere_gives_one_report_from_both_parsers(tmp_path_factory, kind, where, change):
+def test_any_value_anywhere_gives_one_report_from_both_parsers(tmp_path_factory, kind, where, change, deep):
     root, content = tmp_path_factory.getbasetemp() / f"any-{kind}", document()
     file = write_split(root, f"annotations/{kind}_train.json")
     content[where][0] = content[where][0] | change if isinstance(change, dict) else change
     file.write_text(json.dumps(content))
-    report = check_coco(root)
+    report = check_coco(root, deep=deep)
     assert counts(report) == [("train", kind, 2, 2, 1)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "msgspec", None)
-        assert check_coco(root) == report
+        assert check_coco(root, deep=deep) == report
 
 
 def test_only_the_deep_check_opens_images(tmp_path):

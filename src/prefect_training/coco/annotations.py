@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from math import inf
 from typing import Any
 
+from prefect_training.coco.masks import fault_of_runs, has_sound_points
 from prefect_training.coco.problems import Problems, shown
 
 IDS = (int, str, float)
@@ -20,8 +21,10 @@ MOST_SAMPLE_BOXES = 50
 class Entries:
     """Indexes the images and categories, then takes the annotations in one pass."""
 
-    def __init__(self, kind: str, images: list[Any], categories: list[Any], problems: Problems) -> None:
-        self.kind, self.problems = kind, problems
+    def __init__(
+        self, kind: str, images: list[Any], categories: list[Any], problems: Problems, deep: bool = False
+    ) -> None:
+        self.kind, self.problems, self.deep = kind, problems, deep
         self.images = self.index(images, "image")
         self.categories = self.index(categories, "category")
         self.edges = {key: self.edges_of(key, image) for key, image in self.images.items()}
@@ -31,6 +34,8 @@ class Entries:
         self.annotated: set[Any] = set()
         self.ids: set[Any] = set()
         self.masks: list[Any] = []
+        self.has_masks = False
+        self.maskless: list[Any] = []
         self.boxes = self.tiny_boxes = 0
         # The boxes of images spread evenly through the file; more than needed, as some will have none.
         spread = list(self.images)[:: max(1, len(self.images) // (4 * SAMPLES))]
@@ -143,12 +148,27 @@ class Entries:
                     add("short polygon", "annotation", key)
         elif shape and not (type(shape) is dict and "counts" in shape and "size" in shape):
             add("malformed mask", "annotation", key)
+        if self.deep:
+            self.check_mask(key, image, shape)
 
         if points := item.get("keypoints"):
             named = self.categories.get(category, {}).get("keypoints")
             expected = 3 * len(named) if named and type(named) is list else None
             if type(points) is not list or len(points) % 3 or expected not in (None, len(points)):
                 add("bad keypoints", "annotation", key)
+
+    def check_mask(self, key: Any, image: Any, shape: Any) -> None:
+        if not shape:
+            self.maskless.append(key)
+            return
+        self.has_masks = True
+        if type(shape) is list:
+            if not all(has_sound_points(polygon) for polygon in shape if type(polygon) is list):
+                self.problems.add("bad points", "annotation", key)
+        elif type(shape) is dict and "counts" in shape and "size" in shape:
+            fault = fault_of_runs(shape, self.images.get(image, {}))
+            if fault:
+                self.problems.add("bad runs", "annotation", key, fault)
 
     def check_box(self, key: Any, image: Any, category: Any, box: Any) -> None:
         try:
@@ -179,6 +199,8 @@ class Entries:
             add("id 0", "id", 0)
         if self.boxes and self.tiny_boxes == self.boxes:
             add("tiny boxes", "every x + width is under", SLACK, count=self.boxes)
+        for key in self.maskless if self.has_masks else ():
+            add("no mask", "annotation", key)
         for key in self.images:
             if key not in self.annotated:
                 add("unannotated", "image", key)

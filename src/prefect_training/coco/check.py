@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from prefect_training.coco.annotations import SAMPLES, Entries
 from prefect_training.coco.images import ImageFiles
-from prefect_training.coco.layout import SplitFiles, find_file, find_splits
+from prefect_training.coco.layout import SplitFiles, find_file, find_splits, name_in_url
 from prefect_training.coco.problems import ERRORS, WARNINGS, Problems, shown
 from prefect_training.coco.reading import read_document
 from prefect_training.errors import InvalidInput
@@ -63,7 +63,7 @@ def root_of(path: str | os.PathLike[str], splits: list[SplitFiles]) -> str:
 
 
 def check_coco(path: str | os.PathLike[str], *, deep: bool = False) -> Findings:
-    """Check a folder or one annotation file, writing nothing. `deep` also decodes every image."""
+    """Check a folder or one annotation file, writing nothing. `deep` decodes every image and mask."""
     splits, files = find_splits(path), ImageFiles(deep)
     root = root_of(path, splits)
     report = Findings(root, [], [], [], [], [])
@@ -101,13 +101,16 @@ def no_collection() -> Iterator[None]:
 def check_split(split: SplitFiles, report: Findings, files: ImageFiles, known_names: dict[Any, str]) -> None:
     label = os.path.relpath(split.annotations, report.root)
     try:
-        fields, annotations, encoding = read_document(split.annotations)
+        fields, annotations, encoding = read_document(split.annotations, files.deep)
     except InvalidInput as error:
         report.errors.append(f"{label}: {error}")
         return
     images, categories = (v if isinstance(v := fields.get(k), list) else [] for k in ("images", "categories"))
     problems = Problems()
-    entries = Entries(split.kind, images, categories, problems)
+    entries = Entries(split.kind, images, categories, problems, files.deep)
+    for image in entries.images.values():
+        if not image.get("file_name") and isinstance(image.get("coco_url"), str):
+            image["file_name"] = name_in_url(image["coco_url"])
     entries.take(annotations or ())
     paths = files.check(split.images, entries.images, problems)
 

@@ -93,9 +93,16 @@ def looks_like_coco(file: Path) -> bool:
         return True
     if not text:
         return stem in UNNAMED or bool(SPLIT.fullmatch(stem))
+    if is_lvis(text):
+        return text.startswith("{") and "image_info" not in stem
     keys = set(re.findall(r'"(images|annotations|categories|file_name|image_id)"\s*:', text))
     # A file that was cut, or that ends in a long list of categories, may show only its images.
     return text.startswith("{") and (len(keys) >= 3 or keys == {"images", "file_name"})
+
+
+def is_lvis(text: str) -> bool:
+    """Its list of categories is so long that a glance at the file may show no other key."""
+    return '"synset"' in text and '"instance_count"' in text
 
 
 def describe(file: Path, root: Path) -> SplitFiles:
@@ -127,12 +134,35 @@ def describe(file: Path, root: Path) -> SplitFiles:
         path for n in names for path in (base.parent / n, base.parent / "images" / n) if root in base.parents
     ]
     shared = [base / "data", base / "images", folder, base]
-    return SplitFiles(name, kind, file, image_folder(own, shared, file_names(text), name))
+    if is_lvis(text) and '"coco_url"' not in text:
+        text = around_first_url(file)
+    if not (listed := file_names(text)) and (urls := file_names(text, "coco_url")):
+        # One file draws on several of COCO's folders, so its names start above them.
+        above = [base, base / "images", base / "coco"]
+        above += [base.parent, base.parent / "coco"] if root in base.parents or root == file else []
+        folders = {name_in_url(url).partition("/")[0] for url in urls}
+        found = (place for place in above if any((place / folder).is_dir() for folder in folders))
+        return SplitFiles(name, kind, file, next(found, base))
+    return SplitFiles(name, kind, file, image_folder(own, shared, listed, name))
 
 
-def file_names(text: str) -> list[str]:
+def around_first_url(file: Path) -> str:
+    """The images may lie in the middle of the file, which `ends_of` leaves out."""
+    with open(file, "rb") as stream:
+        while data := stream.read(16 * SAMPLE):
+            if b'"coco_url"' in data:
+                return data.decode(errors="replace")
+    return ""
+
+
+def name_in_url(url: str) -> str:
+    """An LVIS image's folder and name, such as `val2017/000000397133.jpg`."""
+    return "/".join(url.partition("?")[0].split("/")[-2:])
+
+
+def file_names(text: str, key: str = "file_name") -> list[str]:
     names = []
-    for literal in re.findall(r'"file_name"\s*:\s*("(?:[^"\\]|\\.)*")', text)[:50]:
+    for literal in re.findall(rf'"{key}"\s*:\s*("(?:[^"\\]|\\.)*")', text)[:50]:
         try:
             names.append(json.loads(literal))
         except ValueError:

@@ -30,6 +30,8 @@ ERRORS = {
     "negative box": ("boxes with a negative width or height", "A bbox is [x, y, width, height]"),
     "no shape": ("annotations with neither a bbox nor a segmentation", "Add one or drop them"),
     "malformed mask": ("segmentations that are neither a list of polygons nor RLE", "Use [[x, y, ...]]"),
+    "bad runs": ("run-length masks that do not fit", "Encode them again, at their image's size"),
+    "bad points": ("polygons with points that are not numbers, or over a million pixels away", "Mend them"),
     "bad keypoints": ("keypoint lists of the wrong length", "Give x, y and visibility for each keypoint"),
     "no caption": ("captions that are not text", "Add the text or drop them"),
     "no segments": ("panoptic annotations without segments_info", "Export the file again"),
@@ -49,6 +51,7 @@ WARNINGS = {
     "box outside": ("boxes that reach outside their image", "A bbox is [x, y, width, height], not corners"),
     "tiny boxes": ("boxes, which is all of them, that fit in the first pixel", "Use pixels, not fractions"),
     "short polygon": ("polygons with under three points or an odd length", "pycocotools misreads them"),
+    "no mask": ("annotations with no mask, where others have one", "pycocotools cannot draw or score these"),
     "no area": ("annotations without area or iscrowd", "COCO evaluation needs both"),
     "blank caption": ("blank captions", "Add the text or drop them"),
 }

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from prefect_training.coco.masks import has_sound_points
 from prefect_training.errors import InvalidInput
 
 FIELDS = ("info", "images", "categories")
@@ -25,7 +27,7 @@ class AnnotationFile(NamedTuple):
 Document = AnnotationFile  # Its released name.
 
 
-def read_document(path: Path) -> AnnotationFile:
+def read_document(path: Path, deep: bool = False) -> AnnotationFile:
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -44,7 +46,7 @@ def read_document(path: Path) -> AnnotationFile:
     text = data.decode()
     del data
     try:
-        fields = json.loads(text, object_hook=without_coordinates)
+        fields = json.loads(text, object_hook=partial(without_coordinates, deep=deep))
     except json.JSONDecodeError as error:
         cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
         problem = "is cut short" if cut else "is not valid JSON"
@@ -82,11 +84,14 @@ def read_lazily(data: bytes) -> tuple[dict[str, Any], Iterable[Any]] | None:
     return fields, map(decode_one, outline.annotations)  # type: ignore[attr-defined]
 
 
-def without_coordinates(item: dict[str, Any]) -> dict[str, Any]:
-    """Only the lengths of polygons are checked, and their numbers are most of a file."""
+def without_coordinates(item: dict[str, Any], deep: bool = False) -> dict[str, Any]:
+    """The numbers in masks are most of a file, so only those that the deep check has yet to judge stay."""
     shape = item.get("segmentation")
     if isinstance(shape, list):
-        item["segmentation"] = [range(len(part)) if isinstance(part, list) else part for part in shape]
-    elif isinstance(shape, dict):
+        item["segmentation"] = [
+            range(len(part)) if isinstance(part, list) and (not deep or has_sound_points(part)) else part
+            for part in shape
+        ]
+    elif isinstance(shape, dict) and not deep:
         item["segmentation"] = dict.fromkeys(shape)
     return item
