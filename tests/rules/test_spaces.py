@@ -42,7 +42,7 @@ def run(lines=lambda params: ["loss=1"], **fields):
 
 @pytest.mark.parametrize("strategy", ["asha", "bayesian", "random", "grid", "hyperband"])
 def test_steps_and_conditions_hold_and_first_comes_first(strategy):
-    first = [{"optimizer": "sgd", "momentum": 0.9}, {"batch": 64.0, "optimizer": "adam"}]
+    first = [{"optimizer": "sgd", "momentum": 0.9}, {"batch": "64", "optimizer": "adam"}]
     points = [trial.params for trial in run(strategy=strategy, first=first, max_trials=30).trials]
     assert points[0].keys() == SPACE.keys()
     assert first[0].items() <= points[0].items()
@@ -59,11 +59,14 @@ def test_a_grid_tries_each_point_once_whatever_comes_first():
     assert len({point_key(trial.params) for trial in trials}) == len(trials) == POINTS
 
 
-def test_a_huge_grid_begins_at_once():
+def test_a_huge_grid_begins_at_once_with_a_warning(caplog):
     huge = {"low": 0, "high": 2**63 - 1}
     space = {"a": huge, "b": huge | {"when": {"a": 0}}}
     assert described(strategy="grid", space=space).trial_budget == 2**64 - 1
     assert run(strategy="grid", space=space, max_trials=2).trials[1].params == {"a": 0, "b": 1}
+    assert not caplog.text
+    assert run(strategy="grid", space=space, max_time="3h").best
+    assert "The grid has 18,446,744,073,709,551,615 points" in caplog.text
 
 
 def random_space(rng):

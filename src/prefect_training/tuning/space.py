@@ -23,6 +23,13 @@ def _text(value: JsonValue) -> str:
     return json.dumps(value)
 
 
+def _number(value: JsonValue) -> float:
+    """It may be in quotes, as a range's bounds may. Raises `ValueError` if it is no number."""
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        raise ValueError
+    return float(value) if isinstance(value, str) else value
+
+
 def point_key(params: Mapping[str, JsonValue]) -> str:
     """Equal for equal trials."""
     return json.dumps(params, sort_keys=True)
@@ -75,8 +82,8 @@ class Integer(_Conditional):
 
     def own(self, value: JsonValue) -> JsonValue:
         """The value as a trial would have it. Raises `ValueError` if it is not in the range."""
-        if isinstance(value, int | float) and not isinstance(value, bool) and value % 1 == 0:
-            return self.at(self.values.index(int(value)))
+        if (number := _number(value)) % 1 == 0:
+            return self.at(self.values.index(int(number)))
         raise ValueError
 
 
@@ -105,7 +112,7 @@ class Float(_Conditional):
         return float(Decimal(repr(self.low)) + position * Decimal(repr(self.step)))
 
     def own(self, value: JsonValue) -> JsonValue:
-        if isinstance(value, int | float) and not isinstance(value, bool) and self.low <= value <= self.high:
+        if self.low <= (value := _number(value)) <= self.high:
             nearest = self.at(round((value - self.low) / self.step)) if self.step else float(value)
             if math.isclose(nearest, value):
                 return nearest

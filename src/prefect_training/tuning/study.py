@@ -30,6 +30,7 @@ from prefect_training.tuning.wording import why_nothing_worked
 _FAILURES_TO_GIVE_UP = 5
 # How often running trials are shown, and a wish to stop the search is looked for.
 _SECONDS_BETWEEN_LOOKS = 5.0
+_LARGE_GRID = 100_000
 
 
 def living_trials(ledger: Ledger, backend: Backend) -> list[Attempt]:
@@ -73,6 +74,7 @@ class Study:
         self._shown, self._next_look = (0, 0), -math.inf
 
     def plan(self) -> str:
+        self._warn_of_a_large_grid()
         self._refuse_edit()
         if carried := self._to_carry(self._backend.check(self._tuning)):
             self._search.try_first(carried.again)
@@ -82,6 +84,7 @@ class Study:
     def drive(self, on_progress: Callable[[TuningResult], None]) -> TuningResult:
         fingerprint = self._backend.check(self._tuning)
         self._refuse_edit()
+        self._warn_of_a_large_grid()
         offer = self._to_carry(fingerprint)
         with self._sole_driver(), self._supervisor.guard():
             self._ledger.open(self._result())
@@ -94,6 +97,13 @@ class Study:
             self._time.give_back()
             raise TuningFailed(why_nothing_worked(result), result)
         return result
+
+    def _warn_of_a_large_grid(self) -> None:
+        if self._budget > _LARGE_GRID and not self._tuning.max_trials:
+            self._run.log.warning(
+                f"The grid has {self._budget:,} points, and each is a job. "
+                "List fewer values, or use strategy: asha with max_trials."
+            )
 
     def _refuse_edit(self) -> None:
         def holds_work(earlier: Ledger) -> bool:
