@@ -35,6 +35,8 @@ def _objective_cells(trial: Trial, result: TuningResult) -> dict[str, object]:
 
 
 def trial_rows(result: TuningResult, trials: Sequence[Trial]) -> Rows:
+    # Room is short on the run's page, and completed trials mostly have the same steps.
+    steps_differ = len({trial.steps for trial in trials}) > 1
     rows: Rows = []
     for trial in trials:
         row = {
@@ -43,7 +45,7 @@ def trial_rows(result: TuningResult, trials: Sequence[Trial]) -> Rows:
             **parameter_cells(trial, result),
             "seconds": trial.seconds and round(trial.seconds),
         }
-        if any((at.steps or 0) > 1 for at in trials):
+        if steps_differ or any(at.steps and at.state == "running" for at in trials):
             row[free_column("steps", row)] = trial.steps
         if any(at.learned_from for at in trials):
             row[free_column("learned_from", row)] = trial.learned_from
