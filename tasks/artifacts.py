@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, cast
 from uuid import UUID
 
@@ -21,6 +23,7 @@ from prefect_training.tasks.runs import current_run
 if TYPE_CHECKING:
     from prefect_training.reporting.report import Report
 
+_IMAGE_BYTES_ON_PAGE = 2_000_000
 # So that two threads cannot both create an artifact, and a write that is held up cannot undo a later one.
 _writing = threading.Lock()
 
@@ -77,6 +80,20 @@ class SoleArtifact:
 def _with_title(report: Report) -> tuple[str, str]:
     markdown = report.markdown()
     return markdown, markdown.partition("\n")[0].removeprefix("# ")
+
+
+def fitting_the_page(report: Report, page: Path) -> Report:
+    """The server stores an artifact's images inline, so a large report shows only its first ones."""
+    room, sections = _IMAGE_BYTES_ON_PAGE, []
+    for section in report.sections:
+        images = []
+        for image in section.images:
+            if image.stat().st_size <= room:
+                room -= image.stat().st_size
+                images.append(image)
+        text = section.text if len(images) == len(section.images) else f"More plots are in {page}."
+        sections.append(dataclasses.replace(section, text=text, images=images))
+    return dataclasses.replace(report, sections=sections)
 
 
 def show_report(report: Report, key: str, about: str = "") -> None:

@@ -5,7 +5,6 @@ pandas and the plotting libraries load inside the tasks, so that importing the o
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -17,7 +16,7 @@ from prefect_training.blocks.compute import Compute
 from prefect_training.errors import InvalidInput
 from prefect_training.jobs.identity import slug
 from prefect_training.jobs.supervisor import Supervisor
-from prefect_training.tasks.artifacts import show_report
+from prefect_training.tasks.artifacts import fitting_the_page, show_report
 from prefect_training.tasks.defining import training_task
 from prefect_training.tasks.runs import current_run
 
@@ -26,11 +25,9 @@ if TYPE_CHECKING:
 
     from prefect_training.benchmarks.summary import Plots
     from prefect_training.benchmarks.verdict import Verdict
-    from prefect_training.reporting.report import Report
 
 REGRESSION_EVENT = "prefect-training.benchmark.regression"
 SLOW_EVENT = "prefect-training.benchmark.slow"
-_IMAGE_BYTES_ON_PAGE = 2_000_000
 _ROWS_IN_EVENT = 20
 
 
@@ -177,7 +174,7 @@ def plot_benchmarks(
     from prefect_training.benchmarks.summary import write_report
 
     plots = write_report(table, output, verdict, title=title, image_format=image_format, colormap=colormap)
-    show_report(_fitting_the_page(plots.report, plots.page), "benchmarks")
+    show_report(fitting_the_page(plots.report, plots.page), "benchmarks")
     return plots
 
 
@@ -209,17 +206,3 @@ def _announce(verdict: Verdict, name: str) -> None:
                 "exclude_nodes": facts["exclude_nodes"],
             }
             emit_event(event, resource, payload=payload)
-
-
-def _fitting_the_page(report: Report, page: Path) -> Report:
-    """The server stores an artifact's images inline, so a large report shows only its first ones."""
-    room, sections = _IMAGE_BYTES_ON_PAGE, []
-    for section in report.sections:
-        images = []
-        for image in section.images:
-            if image.stat().st_size <= room:
-                room -= image.stat().st_size
-                images.append(image)
-        text = section.text if len(images) == len(section.images) else f"More plots are in {page}."
-        sections.append(dataclasses.replace(section, text=text, images=images))
-    return dataclasses.replace(report, sections=sections)

@@ -9,7 +9,7 @@ from typing import Any
 from prefect_training.blocks.compute import Compute
 from prefect_training.jobs.run import Run
 from prefect_training.jobs.units import format_seconds
-from prefect_training.tasks.artifacts import show_report
+from prefect_training.tasks.artifacts import fitting_the_page, show_report
 from prefect_training.tasks.coco import with_archives_unpacked
 from prefect_training.tasks.console import DETAIL, terminal_bar
 from prefect_training.tasks.defining import training_task
@@ -42,6 +42,8 @@ class _Progress:
         self._tenths = -1
         self._run = run
         self._told: set[int] = set()
+        # How many ended in this execution: trials that a resumed search found ended took none of its time.
+        self._seen = 0
         # One for each cause that has been told.
         self._failures: list[Trial] = []
 
@@ -52,6 +54,9 @@ class _Progress:
         if not (new := [trial for trial in ended if trial.number not in self._told]):
             return
         self._told |= {trial.number for trial in new}
+        self._seen += sum(
+            not t.started or t.started.timestamp() + (t.seconds or 0) > self._began for t in new
+        )
         for trial in new[-_TOLD_AT_ONCE:]:
             like = next((group[0] for group in failed_alike([*self._failures, trial]) if group[1:]), None)
             self._failures += [trial] if trial.error and not like else []
@@ -60,8 +65,7 @@ class _Progress:
             else:
                 self._run.log.info(describe_trial(trial, result.objective, like), extra=DETAIL)
         budget = max(self._budget, len(ended))
-        # Ranked once: this runs between two trials, and there may be thousands.
-        result = result.model_copy(update={"trials": result.ranked[:1]})
+        result = _with_only_the_best(result)
         count = f"{len(ended)} of {budget} trials"
         best = f", best {result.best.value:.6g}" if result.best else ""
         left, tenths = self._time_left(ended, budget), 10 * len(ended) // budget
@@ -74,15 +78,20 @@ class _Progress:
             self._draw(len(ended) / budget, count + best + left)
 
     def _time_left(self, ended: list[Trial], budget: int) -> str:
-        """At the pace of this execution: trials that a resumed search found ended took none of its time."""
-        seen = sum(not t.started or t.started.timestamp() + (t.seconds or 0) > self._began for t in ended)
-        if not seen or len(ended) == budget:
+        if not self._seen or len(ended) == budget:
             return ""
         spent = time.time() - self._began
-        left = spent / seen * (budget - len(ended))
+        left = spent / self._seen * (budget - len(ended))
         if self._max_time:
             left = min(left, self._max_time.total_seconds() - spent)
         return f", about {format_seconds(max(left, 1) if left < 90 else 60 * round(left / 60))} left"
+
+
+def _with_only_the_best(result: TuningResult) -> TuningResult:
+    """Ranking thousands of trials would hold up the next one."""
+    values = [at.value for at in result.trials if at.state == "completed" and at.value is not None]
+    top = (min if result.direction == "minimize" else max)(values, default=None)
+    return result.model_copy(update={"trials": [trial for trial in result.trials if trial.value == top]})
 
 
 def _tune_run_name(parameters: dict[str, Any]) -> str:
@@ -152,6 +161,6 @@ def report_tuning(result: TuningResult, model: Model | None, output: str | Path,
     from prefect_training.tuning.report import write_report
 
     folder = Path(output).expanduser()
-    report = write_report(result, model, folder, note)
+    report = fitting_the_page(write_report(result, model, folder, note), folder / "report.html")
     show_report(report, leaderboard_key(result), about=search_of(result))
     return folder / "report.html"

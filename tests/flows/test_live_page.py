@@ -120,3 +120,12 @@ def test_an_outage_is_told_once_and_the_page_catches_up(monkeypatch, caplog):
 
     assert search() == [50]
     assert caplog.text.count("Could not update the run's page: no route") == 1
+
+
+def test_plots_too_large_for_the_page_are_left_to_the_file(monkeypatch, tmp_path):
+    monkeypatch.setattr("prefect_training.tasks.artifacts._IMAGE_BYTES_ON_PAGE", 1000)
+    page, (report,) = flow(
+        lambda: (report_tuning(after(2), None, tmp_path), shown("markdown")), name="large"
+    )()
+    assert ("data:image" in page.read_text(), "data:image" in report) == (True, False)
+    assert "More plots are in" in report

@@ -111,7 +111,11 @@ def test_new_columns_come_last_and_take_no_name_from_a_parameter():
     result = made_up(trials, {"steps": [100, 200]})
     released = ["trial", "state", "value", "steps", "seconds", "job_id", "log", "error", "metric_top1"]
     assert list(trials_table(result)) == [*released, "trial_steps", "learned_from"]
-    assert trials_table(result)[["steps", "trial_steps", "learned_from"]].values[1].tolist() == [200, 7, "old-1"]
+    assert trials_table(result)[["steps", "trial_steps", "learned_from"]].values[1].tolist() == [
+        200,
+        7,
+        "old-1",
+    ]
     assert leaderboard(result)[["steps", "learned_from"]].values.tolist() == [[200, "old-1"]]
 
 

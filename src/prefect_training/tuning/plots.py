@@ -148,6 +148,8 @@ def plot_curves(result: TuningResult, path: Path) -> Path:
         for state, (colour, alpha, width) in _LINES.items():
             if lines := [[(x, reach.clamp(y)) for x, y in sorted(at.curve.items())] for at in groups[state]]:
                 name = f"best (trial {groups[state][0].number})" if state == "best" else state
+                # Many lines would cover each other and those behind them.
+                alpha *= min(1, 20 / len(lines)) ** 0.5
                 axes.add_collection(LineCollection(lines, color=colour, alpha=alpha, lw=width, label=name))
                 # A trial that was pruned at its first step has no line.
                 ends = [line[-1] for line in lines]
