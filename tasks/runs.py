@@ -68,7 +68,9 @@ def current_run(key: str | None = None, compute: Compute | None = None) -> Run:
     if not (flow_context and flow_context.flow_run):
         execution = str(task_context.task_run.id if task_context else uuid4())
         log = get_logger("prefect_training")
-        return _RunWithoutFlow(key or execution, execution, log, searches=set() if key else None)
+        return _RunWithoutFlow(
+            key or execution, execution, log, searches=_searches_of(None, 0) if key else None
+        )
     flow_run = flow_context.flow_run
     execution = f"{flow_run.id}/{flow_run.run_count}"
     runs = [flow_run, *_callers(flow_run.parent_task_run_id, execution)]
@@ -83,7 +85,8 @@ def current_run(key: str | None = None, compute: Compute | None = None) -> Run:
 
 
 @cache
-def _searches_of(top_run_id: UUID, run_count: int) -> set[str]:
+def _searches_of(top_run_id: UUID | None, run_count: int) -> set[str]:
+    """Outside a flow, the process stands for the run."""
     return set()
 
 

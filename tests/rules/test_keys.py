@@ -1,14 +1,25 @@
 """A key names one search: edits, learning from an earlier search, and running failed trials again."""
 
+import json
 from contextlib import suppress
 from itertools import count
 
 import pytest
 
-from prefect_training import InvalidInput, JobState, StaleResult, Training, Tuning, TuningFailed
+from prefect_training import (
+    InvalidInput,
+    JobState,
+    StaleResult,
+    Training,
+    TrainingError,
+    Tuning,
+    TuningFailed,
+)
 from prefect_training.jobs.run import Run
-from prefect_training.tuning.keys import SearchChanged, find_search, stored_tuning
-from prefect_training.tuning.study import Study, cancel_search
+from prefect_training.tuning.edits import SearchChanged
+from prefect_training.tuning.keys import find_search, stored_tuning
+from prefect_training.tuning.stored import StoredSearch
+from prefect_training.tuning.study import Study
 from tests.support.memory import HOUR, Course, Killed, Site
 
 
@@ -42,9 +53,10 @@ def xs(jobs):
     [
         ({"space": {"x": [1, 2]}}, r"space.x.values was \[1, 2, 3, 4\] and is now \[1, 2\]"),
         ({"training": {"hyperparameters": {"epochs": 2}}}, "training.hyperparameters.epochs was added"),
+        ({"training": {"hyperparameters": {"clip": None}}}, "hyperparameters.clip was added"),
         ({"strategy": "asha"}, 'strategy was "grid" and is now "asha"'),
         ({"name": "other"}, 'name was "tune" and is now "other"'),
-        ({"training": {"env": {"HF_TOKEN": "hunter2hunter2"}}}, "or a secret in it"),
+        ({"training": {"env": {"HF_TOKEN": "hunter2hunter2"}}}, "training.env.HF_TOKEN was added"),
     ],
 )
 def test_an_edit_is_refused_and_writes_nothing(edit, words, site):
@@ -185,7 +197,9 @@ def test_cancelling_a_search_stops_its_driver_and_a_rerun_does_the_rest(site):
     def cancel_in_the_second_trial(verb):
         if site.clock.elapsed > 1.5 * HOUR:
             site.fault = lambda verb: None
-            cancel_search(find_search(site.backend().files, "old"), site.backend(), site.run())
+            # Here the driver cannot end until the command has.
+            with pytest.raises(TrainingError, match="the process that drives it goes on"):
+                StoredSearch.find(site.backend(), "old", site.run()).cancel()
 
     site.fault = cancel_in_the_second_trial
     with pytest.raises(TuningFailed, match="was stopped"):
@@ -200,3 +214,62 @@ def test_a_search_that_carries_only_pruned_trials_still_gets_a_result(site):
     assert [trial.state for trial in old.trials] == ["completed", "pruned", "pruned"]
     new = search(site, "new", learn_from="old", space={"x": [1, 2, 3]}, first={"x": 3}, strategy="asha")
     assert new.best.params == {"x": 3}
+
+
+def test_trials_that_completed_with_no_driver_hold_the_key_and_are_carried_over(site):
+    site.kill_the_run(lambda: len(site.alive) == 2)
+    with pytest.raises(Killed):
+        search(site, max_parallel=2)
+    site.clock.nap(2 * HOUR)
+    with pytest.raises(SearchChanged):
+        search(site, space={"x": [1, 2, 5]})
+    assert search(site, "new", learn_from="old", space={"x": [1, 2, 5]}).best.value == 1
+    assert xs(site.started) == [1, 2, 5]
+
+
+def test_failed_trials_wait_for_a_larger_time_budget(site):
+    search(site, max_time="210m")
+    site.source["fit.py"] = "mended"
+    with pytest.raises(InvalidInput, match="max_time is used up"):
+        search(site, max_time="210m", retry_failed=True)
+    assert search(site, max_time="9h", retry_failed=True).best.value == 0
+
+
+def test_a_seed_does_not_draw_the_carried_trials_again(site):
+    same = {"space": {"x": {"low": 0.0, "high": 9.0}}, "strategy": "random", "seed": 0}
+    search(site, **same)
+    told = sorted(at for at in site.files if at.endswith(".told.json"))
+    site.files[told[0]] = site.files[told[0]].replace(b'"completed"', b'"stopped"')
+    search(site, "new", learn_from="old", **same)
+    assert len(set(xs(site.started))) == 20
+
+
+def test_carried_trials_do_not_hide_a_broken_script(site):
+    search(site)
+    site.program = lambda submission: Course(HOUR, ["SyntaxError"], JobState.FAILED, 1)
+    with pytest.raises(TuningFailed, match="first 5 trials all failed"):
+        search(site, "new", learn_from="old", space={"x": list(range(100))})
+
+
+def test_a_renewed_token_extends_the_search(site):
+    first = search(site, max_trials=2, training={"env": {"HF_TOKEN": "expired-token"}})
+    assert search(site, training={"env": {"HF_TOKEN": "renewed-token"}}).id == first.id
+    assert [job.submission.work.env["HF_TOKEN"][0] for job in site.started] == list("eerr")
+
+
+@pytest.mark.parametrize(
+    "fixed",
+    [
+        {"api_key": "hunter%d"},
+        {"from": "https://lab.example/a?sig=hunter%d"},
+        {"all": [{"token": "hunter%d"}]},
+    ],
+)
+def test_a_refusal_shows_no_secret(fixed, site):
+    def edit(number):
+        return {"hyperparameters": json.loads(json.dumps(fixed) % number) | {"type": number}}
+
+    search(site, max_trials=1, training=edit(1))
+    with pytest.raises(SearchChanged, match="type was 1 and is now 2") as refusal:
+        search(site, training=edit(2))
+    assert "hunter" not in str(refusal.value)

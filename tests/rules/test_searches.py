@@ -202,3 +202,30 @@ def test_a_script_that_fails_only_at_its_end_stops_asha_and_the_mended_one_start
     site.source["fit.py"], is_broken = "mended", False
     result = search(site, strategy="asha", max_trials=len(site.started), max_parallel=3)
     assert (params(result), "failed" in states(result)) == (params(failure.value.result), False)
+
+
+def test_an_attempt_that_was_preempted_with_no_driver_counts_against_the_time_budget():
+    def program(submission):
+        if not submission.work.hyperparameters["x"]:
+            return Course(600, ["loss=1"])
+        return Course(8 * HOUR, [], JobState.PREEMPTED)
+
+    site, grid = Site(program, 600), {"strategy": "grid", "space": {"x": [0, 1]}, "max_time": "10h"}
+    site.kill_the_run(lambda: site.clock.elapsed > 1000)
+    with pytest.raises(Killed):
+        search(site, **grid)
+    site.clock.nap(8 * HOUR)
+    assert states(search(site, **grid)) == ["completed", "stopped"]
+    assert site.clock.elapsed < 11 * HOUR
+
+
+def test_a_pruned_trial_that_is_preempted_just_then_is_not_started_again():
+    def preempt(verb):
+        if verb == "cancel":
+            for job in site.alive:
+                job.course = Course(job.ran_for(site.clock.elapsed), [], JobState.PREEMPTED)
+
+    site = learning()
+    site.fault = preempt
+    result = search(site, strategy="grid", space={"x": [0, 5]}, early_stopping=True)
+    assert (states(result), len(site.started)) == (["completed", "pruned"], 2)

@@ -181,3 +181,15 @@ def test_the_pruners_give_optunas_verdicts(fields, pruner):
         search.tell(Trial(number=number, state=state, params=params, value=history[-1]), history)
         study.tell(theirs, *((None, optuna.trial.TrialState.PRUNED) if is_behind else (history[-1],)))
     assert 30 < stopped < 78
+
+
+@pytest.mark.parametrize("objective", [["loss"], ["loss", "size"]])
+def test_asha_tries_each_point_once_with_any_objectives_and_first_trials(objective):
+    def lines(params):
+        return [f"size={params['batch']}", *(f"loss={len(params) + 1 / step}" for step in range(1, 13))]
+
+    first = [{"optimizer": "adam", "batch": 16}, {"optimizer": "adam"}, {"batch": 16}]
+    goals = {"objective": objective, "direction": ["min"] * len(objective)}
+    trials = run(lines, strategy="asha", first=first, max_trials=99, **goals).trials
+    assert len({point_key(trial.params) for trial in trials}) == len(trials) == POINTS
+    assert "pruned" in {trial.state for trial in trials}

@@ -17,7 +17,10 @@ from prefect_training.jobs.run import Run
 from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.local.backend import LocalBackend
 from prefect_training.slurm.ledger import Claim, Ending, parse_events
+from prefect_training.tuning.keys import stored_tuning
+from prefect_training.tuning.stored import StoredSearch
 from prefect_training.tuning.study import Study
+from tests.support.memory import Course, Site
 
 FAILING = Job(name="failing", command=["sh", "-c", "test -e fixed"])
 
@@ -48,6 +51,23 @@ def test_a_study_resumes_with_its_finished_and_its_untold_trial(work):
     assert resumed.trials[:2] == saved.trials
     assert len(resumed.ranked) == 3
     assert Model.decode((work / "out/model/prefect-training.json").read_bytes(), "").value == saved.best.value
+
+
+def test_a_search_with_every_kind_of_record_opens_and_goes_on():
+    """The sample was killed in its last trial, after learning from another search and a retry."""
+    site = Site(lambda submission: Course(60, ["loss=9"]))
+    sample = json.loads((Path(__file__).parent / "searches/format-1.json").read_text())
+    site.files = {location: content.encode() for location, content in sample.items()}
+    site.source["fit.py"] = "mended"
+    stored = StoredSearch.find(site.backend(), "new", site.run())
+    before = stored.look().result.trials
+    assert [(trial.state, bool(trial.learned_from)) for trial in before[:2]] == [
+        ("completed", True),
+        ("completed", False),
+    ]
+    tuning = stored_tuning(stored.ledger, to_run=True)
+    result = Study(tuning, site.backend(), site.run("new")).drive(lambda result: None)
+    assert (result.id, result.trials[:-1], len(site.started)) == (stored.id, before, 1)
 
 
 def test_a_failed_job_gets_its_next_attempt(work):

@@ -55,6 +55,12 @@ def split_zip(name: str) -> BadArchive:
     )
 
 
+def decoded(raw: bytes, unicode_field: bytes | None, encoding: str = "utf-8") -> str:
+    if unicode_field and unicode_field[5:] and unicode_field[1:5] == zlib.crc32(raw).to_bytes(4, "little"):
+        return unicode_field[5:].decode()
+    return raw.decode(encoding)
+
+
 def wrapped_zip(name: str, how: str) -> BadArchive:
     return BadArchive(
         f"{name} cannot be read: {how}. Unless it is damaged, it holds a file over 4 GiB and lacks the Zip64 "
@@ -109,10 +115,8 @@ class Zip:
         return (wrapped_zip if self.wraps else damaged)(self.name, how)
 
     def decoded(self, raw: bytes, flags: int, unicode_field: bytes) -> str:
-        if unicode_field[5:] and unicode_field[1:5] == zlib.crc32(raw).to_bytes(4, "little"):
-            raw, flags = unicode_field[5:], UTF8_FLAG
         try:
-            return raw.decode("utf-8" if flags & UTF8_FLAG else self.encoding)
+            return decoded(raw, unicode_field, "utf-8" if flags & UTF8_FLAG else self.encoding)
         except UnicodeError:
             if flags & UTF8_FLAG:
                 raise damaged(self.name, f"the name {raw!r} is marked as UTF-8 and is not") from None

@@ -156,7 +156,7 @@ class Supervisor:
         ended = {job: job.status for job in self._unfinished() if job.status and job.status.state.ended}
         retried = {}
         for job, status in ended.items():
-            if job.work.program.retry.allows(status.state, job.attempt.retried):
+            if not job.is_cancelled and job.work.program.retry.allows(status.state, job.attempt.retried):
                 retried[job] = (*job.attempt.retried, status.state)
                 cause = self._explain(job, status).splitlines()[0]
                 self.run.log.warning(f"{cause} Starting attempt {job.attempt.number + 1}.")
@@ -168,7 +168,10 @@ class Supervisor:
 
     def cancel(self, jobs: Iterable[Tracked]) -> None:
         """Ask the jobs to stop, without waiting until they have."""
-        stopping.cancel(self.backend, self.run, [job.attempt for job in jobs if not job.result])
+        alive = [job for job in jobs if not job.result]
+        for job in alive:
+            job.is_cancelled = True
+        stopping.cancel(self.backend, self.run, [job.attempt for job in alive])
 
     def write_off(self, jobs: Iterable[Tracked], reason: Literal["failed", "refused", "rejected"]) -> None:
         """Let the next execution give these jobs a new attempt."""

@@ -29,7 +29,8 @@ from prefect_training.sagemaker.tuning_request import (
 )
 from prefect_training.training.metrics import names_seen
 from prefect_training.tuning.description import Tuning
-from prefect_training.tuning.keys import record_opening, refuse_edit
+from prefect_training.tuning.edits import refuse_edit
+from prefect_training.tuning.keys import record_opening
 from prefect_training.tuning.ledger import Ledger
 from prefect_training.tuning.result import Trial, TuningFailed, TuningResult
 from prefect_training.tuning.wording import quote_failures
@@ -122,11 +123,11 @@ class Search:
         identity = identify(tuning, self._run.scope, self._backend.place)
         ledger = Ledger(self._backend.files, label(tuning.name, identity))
         if self._run.searches is not None:
-            self._run.searches.add(ledger.id)
             # Format 1 began its tuning jobs with no record in the ledger.
             if not tuning_attempt(ledger):
                 offer = "It can learn from this one by warm_start."
                 refuse_edit(given, ledger, self._run, self._holds_work, offer)
+            self._run.searches.add(ledger.id)
         if records:
             ledger.open(self._nothing(ledger.id))
             record_opening(ledger, given, identity, self._run, trial_budget(tuning))

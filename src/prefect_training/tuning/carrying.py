@@ -5,24 +5,26 @@ from collections import Counter
 from prefect_training.jobs.fingerprint import Fingerprint
 from prefect_training.jobs.run import Run
 from prefect_training.tuning.description import Tuning
-from prefect_training.tuning.keys import changes_between, stored_tuning
+from prefect_training.tuning.edits import changes_between
 from prefect_training.tuning.ledger import Carried, Ledger, Told
 from prefect_training.tuning.space import Params, Space, point_key
+from prefect_training.tuning.stored import StoredSearch
 
 _BEST_TO_RUN_AGAIN = 3
 
 
-def carry_over(source: Ledger, tuning: Tuning, fingerprint: Fingerprint, run: Run) -> Carried:
+def carry_over(source: StoredSearch, tuning: Tuning, fingerprint: Fingerprint, run: Run) -> Carried:
     """The trials that this search might have run itself. Says what is left behind, and why."""
-    earlier, entries, space = source.result(), source.entries(), Space(tuning.space)
+    ended = [told for told in source.ended() if told.trial.state != "stopped"]
+    earlier = source.ledger.heading().model_copy(update={"trials": [told.trial for told in ended]})
+    space = Space(tuning.space)
     fixed_now = tuning.training.hyperparameters
     # Format 1 did not keep them, so they are taken to be today's.
-    fixed_then = stored.training.hyperparameters if (stored := stored_tuning(source)) else fixed_now
+    fixed_then = source.tuning.training.hyperparameters if source.tuning else fixed_now
     objective, *_ = tuning.objectives
     carried: dict[str, Told] = {}
     left = Counter[str]()
     misfits: dict[int, Params] = {}
-    ended = [entry.told for entry in entries if entry.told and entry.told.trial.state != "stopped"]
     # Of two trials at one point, the one that completed is kept.
     for told in sorted(ended, key=lambda told: told.trial.state != "completed"):
         trial, given = told.trial, fixed_then | told.trial.params
@@ -58,7 +60,12 @@ def carry_over(source: Ledger, tuning: Tuning, fingerprint: Fingerprint, run: Ru
         + f" The best {len(again)} of those are run again first." * bool(again)
     )
     if kept:
-        _warn_of_changes(source, kept, tuning, fingerprint, run)
+        _warn_of_changes(source.ledger, kept, tuning, fingerprint, run)
+    if kept and not source.tuning:
+        run.log.warning(
+            f"{source.id} did not keep its fixed hyperparameters and command. "
+            "If they were not today's, its scores do not compare: start afresh without learn_from."
+        )
     return Carried(source=source.id, told=kept, again=again)
 
 

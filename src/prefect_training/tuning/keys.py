@@ -1,26 +1,19 @@
-"""A key names one search: finding it again, and telling an edit from a search that is new."""
+"""A key names one search: keeping its description, and finding it and its jobs again."""
 
-import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from prefect_training.errors import InvalidInput, TrainingError, TransientError
+from prefect_training.files.location import relative_path_of
 from prefect_training.jobs.config import validated
 from prefect_training.jobs.files import Files
 from prefect_training.jobs.records import Attempt, job_folder, latest_attempts
 from prefect_training.jobs.run import Run
-from prefect_training.jobs.secrets import holds_secret, is_secret, redact
+from prefect_training.jobs.secrets import holds_secret
 from prefect_training.tuning.description import Tuning
 from prefect_training.tuning.ledger import Described, Ledger, Opening, trial_identity, trial_name
-
-_NAMED_CHANGES = 6
-_LONGEST_VALUE = 80
-
-
-class SearchChanged(InvalidInput):
-    """The key names a search that was described otherwise."""
 
 
 def describe(tuning: Tuning) -> Described:
@@ -29,9 +22,9 @@ def describe(tuning: Tuning) -> Described:
     env = {name: value for name, value in training.env.items() if name not in secrets}
     training = training.model_copy(update={"env": env, "base_dir": str(training.on_worker("."))})
     kept = tuning.model_copy(update={"training": training, "learn_from": None, "retry_failed": False})
-    return Described(
-        tuning=kept.model_dump(mode="json", exclude_defaults=True) | _ranges(kept), secrets=secrets
-    )
+    written = {name: path for name, at in tuning.training.data.items() if (path := relative_path_of(at))}
+    fields = kept.model_dump(mode="json", exclude_defaults=True) | _ranges(kept)
+    return Described(tuning=fields, secrets=secrets, data_as_written=written)
 
 
 def _ranges(tuning: Tuning) -> dict[str, Any]:
@@ -137,12 +130,7 @@ def find_search(
     return found[0]
 
 
-def unfinished_attempts(ledger: Ledger) -> dict[int, Attempt]:
-    """The jobs of the trials that are asked for and not told, found without driving the search."""
-    return trial_attempts(ledger, [number for number, entry in enumerate(ledger.entries()) if not entry.told])
-
-
-def trial_attempts(ledger: Ledger, numbers: Sequence[int], key: str | None = None) -> dict[int, Attempt]:
+def trial_attempts(ledger: Ledger, numbers: Sequence[int], key: str) -> dict[int, Attempt]:
     if not numbers:
         return {}
     files, name = ledger.files, ledger.heading().name
@@ -153,67 +141,7 @@ def trial_attempts(ledger: Ledger, numbers: Sequence[int], key: str | None = Non
         }
         return {folders[folder]: at for folder, at in latest_attempts(files, list(folders)).items()}
     # Format 1 did not keep a search's whole identity, so its jobs are known by name and key.
-    key = keys_of(files)[ledger.id] if key is None else key
     stems = {job_folder(files.root, trial_name(name, at), ""): at for at in numbers}
     every = (f"{files.root}/jobs/{job}" for job in files.names(f"{files.root}/jobs"))
     found = latest_attempts(files, [folder for folder in every if folder[:-12] in stems])
     return {stems[folder[:-12]]: attempt for folder, attempt in found.items() if attempt.scope == key}
-
-
-def refuse_edit(
-    tuning: Tuning, ledger: Ledger, run: Run, holds_work: Callable[[Ledger], bool], offer: str
-) -> None:
-    """Refuse a new search under a key whose search `holds_work`, unless this run has come to that one too."""
-    if run.searches is None:
-        return
-    run.searches.add(ledger.id)
-    if ledger.id in (keys := keys_of(ledger.files)):
-        return
-    for earlier in (Ledger(ledger.files, id) for id, key in keys.items() if key == run.scope):
-        if earlier.id in run.searches:
-            continue
-        changes = changes_between(earlier, tuning)
-        # A search with another name and other settings is another search.
-        if not ("name" in changes and len(changes) > 1) and holds_work(earlier):
-            words = "; ".join(list(changes.values())[:_NAMED_CHANGES]) or "its training, or a secret in it"
-            more = f"; and {len(changes) - _NAMED_CHANGES} more" * (len(changes) > _NAMED_CHANGES)
-            raise SearchChanged(
-                f"The key {run.scope!r} names the search {earlier.id}, and this one differs: "
-                f"{redact(words, tuning.training.env)}{more}. Nothing was started or overwritten.\n"
-                f"To go on with it, undo the edit; only max_trials, max_time and max_parallel may change.\n"
-                f"For a new search, use a new key. {offer}"
-            )
-
-
-def changes_between(earlier: Ledger, tuning: Tuning) -> dict[str, str]:
-    """For each field that differs, the words that say how."""
-    if stored := stored_tuning(earlier):
-        before, now = (_comparable(form) for form in (stored, validated(Tuning, describe(tuning).tuning, "")))
-    else:
-        kept = {"name", "objective", "direction", "strategy", "space"}
-        before, now = (form.model_dump(mode="json", include=kept) for form in (earlier.heading(), tuning))
-    return {path: _change(path, old, new) for path, old, new in _differences("", before, now)}
-
-
-def _comparable(tuning: Tuning) -> dict[str, Any]:
-    outside: dict[str, Any] = dict.fromkeys(tuning.outside_identity, True)
-    return tuning.model_dump(
-        mode="json", exclude=outside | {"training": set(tuning.training.outside_identity)}
-    )
-
-
-def _differences(path: str, before: object, now: object) -> Iterator[tuple[str, object, object]]:
-    if isinstance(before, Mapping) and isinstance(now, Mapping) and before.get("type") == now.get("type"):
-        for name in {**before, **now}:
-            yield from _differences(f"{path}.{name}".lstrip("."), before.get(name), now.get(name))
-    elif json.dumps(before) != json.dumps(now):
-        yield path, before, now
-
-
-def _change(path: str, before: object, now: object) -> str:
-    old, new = (json.dumps(value, ensure_ascii=False) for value in (before, now))
-    if before is None or now is None:
-        return f"{path} was {'added' if before is None else 'removed'}"
-    if is_secret(path.rpartition(".")[2]) or max(len(old), len(new)) > _LONGEST_VALUE:
-        return f"{path} changed"
-    return f"{path} was {old} and is now {new}"

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, TypeVar
 
+from pydantic import Field
+
 from prefect_training.errors import InvalidInput
 from prefect_training.jobs.files import Files
 from prefect_training.jobs.identity import identify_part
@@ -50,6 +52,8 @@ class Described(Record):
 
     tuning: dict[str, Any]
     secrets: list[str]
+    # The channels that were named by a relative path, which leads elsewhere from each checkout.
+    data_as_written: dict[str, str] = Field(default_factory=dict)
 
 
 class Carried(Record):

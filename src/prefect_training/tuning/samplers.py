@@ -85,7 +85,7 @@ class Sampler:
             values=list(losses) if state == "completed" else None,
             params={name: self._drawn(name, params) for name in params},
             distributions={name: self._distributions[name] for name in params},
-            intermediate_values={len(curve): curve[-1]} if curve else {},
+            intermediate_values={len(curve): curve[-1]} if curve and not self._directions[1:] else {},
         )
         # The trial that is being chosen is number 0.
         trial.number = trial._trial_id = number + 1

@@ -1,7 +1,7 @@
 """A search's strategy: what to try next, and what to stop. Replaying the ledger rebuilds it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from prefect_training.tuning.pruners import Hyperband, Median, Pruner
 from prefect_training.tuning.result import Trial
 from prefect_training.tuning.samplers import Sampler
 from prefect_training.tuning.space import Params, Space, point_key
+
+# How often the rest of a `first` trial is drawn, to find a point that has not been tried.
+_DRAWS = 30
 
 
 class Search:
@@ -45,23 +48,37 @@ class Search:
     def prunes(self) -> bool:
         return self._pruner is not None
 
-    def try_first(self, points: Sequence[Params]) -> None:
-        self._first += points
+    def follow(self, source: str, first: Sequence[Params]) -> None:
+        """For a search that carries on from another, whose seeds it must not repeat."""
+        self._seed = f"{self._seed} after {source}"
+        self._first += first
 
     def suggest(self, number: int) -> Params:
         # A seed for each trial: one for the study would repeat its first suggestions when reopened.
         seed = int(digest([self._seed, number])[:8], 16)
-        fixed = self._first[0] if self._first else {}
+        while self._first and not (params := self._untried(self._like(self._first[0], seed))):
+            del self._first[0]
+        if self._first:
+            return self.replay(number, params)
         if self._strategy == "grid":
-            grids = (self._space.grid(fixed) if fixed else (), self._grid)
-            params = next(point for grid in grids for point in grid if point_key(point) not in self._tried)
-        elif self._uses_tpe and not fixed:
-            params = self._sampler.by_tpe(seed)
-        elif self._asha and not fixed:
-            params = self._asha.choose(np.random.default_rng(seed))
+            params = self._untried(self._grid)
+        elif self._uses_tpe:
+            params = self._untried([self._sampler.by_tpe(seed)])
         else:
-            params = self._sampler.at_random(seed, fixed)
+            params = {} if self._asha else self._sampler.at_random(seed, {})
+        if self._asha and not params:
+            params = self._asha.choose(np.random.default_rng(seed))
         return self.replay(number, params)
+
+    def _like(self, fixed: Params, seed: int) -> Iterable[Params]:
+        if self._strategy == "grid":
+            return self._space.grid(fixed)
+        return (self._sampler.at_random(seed ^ draw, fixed) for draw in range(_DRAWS))
+
+    def _untried(self, points: Iterable[Params]) -> Params:
+        """The first point that this strategy would try; none is empty."""
+        repeats = self._strategy not in ("grid", "asha")
+        return next((point for point in points if repeats or point_key(point) not in self._tried), {})
 
     def replay(self, number: int, params: Params) -> Params:
         for given in self._first:

@@ -156,7 +156,7 @@ def _with_type(given: Any) -> Any:
     if not isinstance(given, dict):
         return given
     bounds = (given.get("low"), given.get("high"))
-    whole = all(type(number) is int for number in (*bounds, given.get("step") or 1))
+    whole = all(type(number) is int for number in bounds) and str(given.get("step") or 1).isdecimal()
     if "type" not in given and bounds == (0, 1) and whole:
         raise ValueError("0 to 1 could be two whole numbers or a fraction; add type: integer or type: float")
     kind = str(given.get("type") or ("categorical" if "values" in given else "integer" if whole else "float"))

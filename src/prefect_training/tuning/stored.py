@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Literal, Self
 
-from prefect_training.errors import TrainingError
+from prefect_training.errors import InvalidInput, TrainingError
 from prefect_training.jobs import stopping
 from prefect_training.jobs.backend import Backend
 from prefect_training.jobs.files import Files
@@ -18,7 +18,7 @@ from prefect_training.training.description import Training
 from prefect_training.training.metric_reader import MetricReader
 from prefect_training.tuning.description import Tuning
 from prefect_training.tuning.keys import find_search, keys_of, stored_tuning, trial_attempts
-from prefect_training.tuning.ledger import Ledger, Opening, TrialRecords
+from prefect_training.tuning.ledger import Ledger, Opening, Told, TrialRecords
 from prefect_training.tuning.result import Trial, TuningResult
 from prefect_training.tuning.time_budget import Spent
 from prefect_training.tuning.trials import State, curve_of
@@ -98,6 +98,22 @@ class StoredSearch:
         """Every value of the objective, by trial, as far as `look` has seen."""
         return {number: told.history for number, told in self.ledger.told().items()}
 
+    def ended(self) -> list[Told]:
+        """The trials that are recorded, and those that completed while nobody drove the search."""
+        entries, trials = self.ledger.entries(), self.look(reads_logs=False).result.trials
+        attempts = self._untold(entries)
+        return [
+            entries[trial.number].told
+            or Told(
+                trial=trial, history=self._history(attempts[trial.number]), attempt=attempts[trial.number]
+            )
+            for trial in trials
+            if entries[trial.number].told or (trial.state == "completed" and trial.value is not None)
+        ]
+
+    def _history(self, attempt: Attempt) -> list[float]:
+        return self._readers[attempt].history[self.ledger.heading().objective]
+
     def living(self) -> list[Attempt]:
         """Also the job of a pruned trial, if the driver died before it had stopped it."""
         entries = self.ledger.entries()
@@ -111,14 +127,16 @@ class StoredSearch:
 
     def cancel(self) -> list[Attempt]:
         """Stop its driver and its trials. Returns the jobs that were alive."""
-        # Optuna takes a second to import, and looking needs none of it.
-        from prefect_training.tuning.study import cancel_search
-
+        if not self.key and not all(entry.told for entry in self.ledger.entries()):
+            raise InvalidInput(
+                f"The records of {self.id} do not say which jobs are its own. "
+                "Stop them with `prefect-training jobs cancel --key KEY`."
+            )
         clock, stopped = self.run.clock, dict[Attempt, None]()
         deadline = clock.seconds() + _STOP_WAIT_SECONDS
         while True:
             # Each time, since a driver that had only just begun did not take the last mark for its own.
-            stopped |= dict.fromkeys(cancel_search(self.ledger, self.backend, self.run))
+            self.ledger.mark("stop", self.ledger.count(Opening))
             # In this order: until it has ended, the driver may start another trial.
             is_driven, alive = self._is_driven(), self.living()
             stopping.cancel(self.backend, self.run, [attempt for attempt in alive if attempt not in stopped])

@@ -2,11 +2,11 @@
 
 import math
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import datetime
 
 from prefect_training.errors import InvalidInput
-from prefect_training.jobs import stopping
 from prefect_training.jobs.backend import Backend
 from prefect_training.jobs.fingerprint import Fingerprint
 from prefect_training.jobs.identity import identify, label
@@ -18,10 +18,12 @@ from prefect_training.jobs.tracked import Tracked
 from prefect_training.training.metric_reader import MetricReader
 from prefect_training.tuning.carrying import carry_over
 from prefect_training.tuning.description import Tuning
-from prefect_training.tuning.keys import find_search, record_opening, refuse_edit, unfinished_attempts
-from prefect_training.tuning.ledger import Carried, Ledger, Opening, Told, TrialRecords, trial_identity
+from prefect_training.tuning.edits import refuse_edit, renewed_identity
+from prefect_training.tuning.keys import find_search, keys_of, record_opening
+from prefect_training.tuning.ledger import Carried, Ledger, Told, TrialRecords, trial_identity
 from prefect_training.tuning.result import TuningFailed, TuningResult
 from prefect_training.tuning.search import Search
+from prefect_training.tuning.stored import StoredSearch
 from prefect_training.tuning.time_budget import TimeBudget
 from prefect_training.tuning.trials import LiveTrial, State, trial_training
 from prefect_training.tuning.wording import why_nothing_worked
@@ -33,24 +35,12 @@ _SECONDS_BETWEEN_LOOKS = 5.0
 _LARGE_GRID = 100_000
 
 
-def living_trials(ledger: Ledger, backend: Backend) -> list[Attempt]:
-    attempts = list(unfinished_attempts(ledger).values())
-    statuses = zip(attempts, backend.poll(attempts) if attempts else [], strict=True)
-    return [attempt for attempt, status in statuses if status and not status.state.ended]
-
-
-def cancel_search(ledger: Ledger, backend: Backend, run: Run) -> list[Attempt]:
-    """Stop its trials, and the process that drives it if there is one. Returns the jobs that were alive."""
-    ledger.mark("stop", ledger.count(Opening))
-    stopping.cancel(backend, run, alive := living_trials(ledger, backend))
-    return alive
-
-
 class Study:
     """One search, on any back end that runs trainings."""
 
     def __init__(self, tuning: Tuning, backend: Backend, run: Run) -> None:
-        self._identity = identify(tuning, run.scope, backend.place)
+        own = identify(tuning, run.scope, backend.place)
+        self._identity = renewed_identity(tuning, label(tuning.title, own), backend.files, run) or own
         self._tuning, self._backend, self._run = tuning, backend, run
         self._parallel = tuning.max_parallel or backend.default_parallel(tuning.training.resources)
         self._supervisor = Supervisor(
@@ -69,36 +59,41 @@ class Study:
         self._unsaved: dict[int, Told] = {}
         self._passed: dict[int, TrialRecords] = {}
         self._to_cancel: list[Tracked] = []
-        self._has_completed = False
+        # Whether a trial that this search ran itself has completed, and whether any has.
+        self._has_completed = self._has_best = False
         self._shown_reasons: set[str] = set()
         self._shown, self._next_look = (0, 0), -math.inf
 
     def plan(self) -> str:
-        self._warn_of_a_large_grid()
+        self._warn_of_the_budget()
         self._refuse_edit()
         if carried := self._to_carry(self._backend.check(self._tuning)):
-            self._search.try_first(carried.again)
+            self._search.follow(carried.source, carried.again)
         training = trial_training(self._tuning, 0, self._search.suggest(0))
         return self._supervisor.plan(training, trial_identity(self._identity, 0))
 
     def drive(self, on_progress: Callable[[TuningResult], None]) -> TuningResult:
         fingerprint = self._backend.check(self._tuning)
         self._refuse_edit()
-        self._warn_of_a_large_grid()
+        self._warn_of_the_budget()
         offer = self._to_carry(fingerprint)
         with self._sole_driver(), self._supervisor.guard():
             self._ledger.open(self._result())
             self._resume(self._ledger.carried(offer), fingerprint)
             self._supervisor.repeat(lambda: self._step(on_progress))
+            if self._has_best and not self._is_hopeless():
+                self._save(all_is_final=True)
         result = self._result()
-        if result.best is None:
+        if result.best is None or self._is_hopeless():
             # Their trials were not saved, so that a rerun tries them again once the cause is fixed.
             self._supervisor.write_off([self._jobs[number] for number in self._unsaved], "rejected")
             self._time.give_back()
             raise TuningFailed(why_nothing_worked(result), result)
         return result
 
-    def _warn_of_a_large_grid(self) -> None:
+    def _warn_of_the_budget(self) -> None:
+        if len(self._tuning.first) > self._budget:
+            self._run.log.warning(f"max_trials leaves room for only {self._budget} of the trials in `first`.")
         if self._budget > _LARGE_GRID and not self._tuning.max_trials:
             self._run.log.warning(
                 f"The grid has {self._budget:,} points, and each is a job. "
@@ -107,10 +102,13 @@ class Study:
 
     def _refuse_edit(self) -> None:
         def holds_work(earlier: Ledger) -> bool:
-            return earlier.has_completed_trial() or bool(living_trials(earlier, self._backend))
+            search = StoredSearch(self._backend, earlier.id, self._run.scope, self._run)
+            return any(told.trial.state == "completed" for told in search.ended()) or bool(search.living())
 
         offer = f"With --learn-from {shlex.quote(self._run.scope)} it keeps the trials that still fit."
         refuse_edit(self._tuning, self._ledger, self._run, holds_work, offer)
+        if self._run.searches is not None:
+            self._run.searches.add(self._ledger.id)
 
     def _to_carry(self, fingerprint: Fingerprint) -> Carried | None:
         if not (key := self._tuning.learn_from) or self._ledger.carried():
@@ -120,8 +118,10 @@ class Study:
                 f"learn_from: the search with the key {self._run.scope!r} has already begun. "
                 "Leave learn_from out to resume it, or use a new key."
             )
-        source = find_search(self._backend.files, key, other_than=self._ledger.id)
-        if alive := living_trials(source, self._backend):
+        keys = keys_of(self._backend.files)
+        id = find_search(self._backend.files, key, self._ledger.id, keys).id
+        source = StoredSearch(self._backend, id, keys[id], self._run)
+        if alive := source.living():
             self._run.log.warning(
                 f"{len(alive)} trials of {source.id} are still under way and are not carried over. "
                 f"Stop them with `prefect-training searches cancel {source.id}`."
@@ -147,7 +147,7 @@ class Study:
     def _resume(self, carried: Carried | None, fingerprint: Fingerprint) -> None:
         self._entries = self._ledger.entries()
         if carried:
-            self._search.try_first(carried.again)
+            self._search.follow(carried.source, carried.again)
             if len(self._entries) < len(carried.told):
                 self._ledger.enter(carried.told)
                 self._entries = self._ledger.entries()
@@ -199,6 +199,11 @@ class Study:
         return failed if tuning.retry_failed else {}
 
     def _reopen(self, ended: Mapping[int, Told]) -> None:
+        if ended and self._tuning.max_time:
+            time = TimeBudget(self._tuning.max_time, self._ledger, self._run.clock)
+            time.start(_spans([entry.told for entry in self._entries if entry.told]))
+            if time.is_used_up:
+                raise InvalidInput(f"max_time is used up, so {len(ended)} trials cannot run again. Raise it.")
         # Not in this execution's name, which would make the verdict final for it.
         verdict = Verdict(execution="reopened", reason="rejected", state=JobState.FAILED)
         own = [told for told in ended.values() if not told.trial.learned_from]
@@ -255,12 +260,8 @@ class Study:
 
     def _start_the_clock(self) -> None:
         """Once the jobs that were left running have been found."""
-        now = self._run.clock.now()
-        ended = [told.trial for told in self._told.values() if not told.trial.learned_from]
-        spans = [(trial.started, trial.seconds or 0) for trial in ended if trial.started]
-        self._time.start(
-            [*spans, *((at.job.attempt.created, at.seconds(now)) for at in self._running.values())]
-        )
+        spans, now = _spans(self._told.values()), self._run.clock.now()
+        self._time.start([*spans, *(span for trial in self._running.values() for span in trial.spans(now))])
 
     def _wants_more(self) -> bool:
         return len(self._entries) < self._budget and not self._time.is_used_up and not self._is_hopeless()
@@ -313,9 +314,7 @@ class Study:
         # Only when all have been read, so that no verdict depends on the order of reading.
         rungs = {number: rung for number in self._running if (rung := self._search.rung_reached(number))}
         behind = {number for number, rung in rungs.items() if self._search.is_behind(number, rung)}
-        if behind == self._running.keys() and not (
-            self._has_completed or self._unattached or self._wants_more()
-        ):
+        if behind == self._running.keys() and not (self._has_best or self._unattached or self._wants_more()):
             # Whatever they are behind has not completed, and the search must have a result.
             behind.clear()
         for number, rung in rungs.items():
@@ -345,17 +344,18 @@ class Study:
 
     def _take_in(self, told: Told) -> None:
         self._told[told.trial.number] = told
-        self._has_completed |= told.trial.state == "completed"
+        self._has_best |= told.trial.state == "completed"
+        self._has_completed |= told.trial.state == "completed" and not told.trial.learned_from
         self._search.tell(told.trial, told.history)
 
-    def _save(self) -> None:
+    def _save(self, all_is_final: bool = False) -> None:
         """Until a trial has completed, the script may be at fault, so only verdicts are final."""
         self._ledger.let_pass(self._passed)
         self._passed.clear()
         final = {
             n: told
             for n, told in self._unsaved.items()
-            if self._has_completed or told.trial.state == "pruned"
+            if all_is_final or self._has_completed or told.trial.state == "pruned"
         }
         self._ledger.tell(list(final.values()), {number: self._entries[number].round for number in final})
         self._unsaved = {number: told for number, told in self._unsaved.items() if number not in final}
@@ -384,6 +384,11 @@ class Study:
             trials=[self._told[number].trial for number in sorted(self._told)],
             budget=self._budget,
         )
+
+
+def _spans(ended: Iterable[Told]) -> list[tuple[datetime, float]]:
+    own = [told.trial for told in ended if not told.trial.learned_from]
+    return [(trial.started, trial.seconds or 0) for trial in own if trial.started]
 
 
 def _was_cancelled(job: Tracked) -> bool:

@@ -8,6 +8,7 @@ from typing import Literal
 from prefect_training.jobs.backend import Backend
 from prefect_training.jobs.causes import last_error
 from prefect_training.jobs.logs import quote_log
+from prefect_training.jobs.records import Attempt
 from prefect_training.jobs.secrets import redact
 from prefect_training.jobs.states import JobState
 from prefect_training.jobs.tracked import Tracked
@@ -60,6 +61,15 @@ class LiveTrial:
     def seconds(self, now: datetime) -> float:
         ran_for = self.job.result.seconds if self.job.result else None
         return (now - self.job.attempt.created).total_seconds() if ran_for is None else ran_for
+
+    def spans(self, now: datetime) -> list[tuple[datetime, float]]:
+        """When each of its attempts began, and for how many seconds it was under way."""
+        latest = self.job.attempt
+        paths = [f"{latest.folder}/{number}.attempt.json" for number in range(1, latest.number)]
+        earlier = list(filter(None, Attempt.read(self._backend.files, paths)))
+        statuses = zip(earlier, self._backend.poll(earlier) if earlier else [], strict=True)
+        spans = [(attempt.created, status.seconds or 0) for attempt, status in statuses if status]
+        return [*spans, (latest.created, self.seconds(now))]
 
     def fault(self) -> str:
         """Why a job that has ended is of no use, if it is not."""
