@@ -71,9 +71,9 @@ def test_a_search_is_started_cancelled_retried_and_read(ui, lab):
     expect(ui.page.get_by_role("link", name="tune-leaderboard")).to_have_count(1)
     ui.page.get_by_role("link", name="tune-leaderboard").click()
     expect(ui.page.get_by_role("heading", name="Leaderboard", exact=True)).to_be_visible()
+    # In one look, since the UI may take the page's content away and draw it again.
     losses = ui.page.locator("tbody td:nth-child(3)")
-    expect(losses).to_have_count(4)
-    assert list(map(float, losses.all_inner_texts())) == pytest.approx(sorted(set(rates)), rel=1e-3)
+    expect(losses).to_have_text([f"{rate:.6g}" for rate in sorted(set(rates))])
     plots = ui.page.locator("img[src^='data:image/png']")
     expect(plots).to_have_count(2)
-    assert all(map(has_loaded, plots.all()))
+    assert all(map(has_loaded, (plots.first, plots.last)))
