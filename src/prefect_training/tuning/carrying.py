@@ -2,10 +2,13 @@
 
 from collections import Counter
 
+from prefect_training.errors import InvalidInput
+from prefect_training.jobs.backend import Backend
 from prefect_training.jobs.fingerprint import Fingerprint
 from prefect_training.jobs.run import Run
 from prefect_training.tuning.description import Tuning
 from prefect_training.tuning.edits import changes_between
+from prefect_training.tuning.keys import find_search, keys_of
 from prefect_training.tuning.ledger import Carried, Ledger, Told
 from prefect_training.tuning.space import Params, Space, point_key
 from prefect_training.tuning.stored import StoredSearch
@@ -13,7 +16,27 @@ from prefect_training.tuning.stored import StoredSearch
 _BEST_TO_RUN_AGAIN = 3
 
 
-def carry_over(source: StoredSearch, tuning: Tuning, fingerprint: Fingerprint, run: Run) -> Carried:
+def to_carry(ledger: Ledger, tuning: Tuning, backend: Backend, run: Run) -> Carried | None:
+    """What `learn_from` asks for, unless the ledger has it already. Writes nothing."""
+    if not tuning.learn_from or ledger.carried():
+        return None
+    if ledger.entries():
+        raise InvalidInput(
+            f"learn_from: the search with the key {run.scope!r} has already begun. "
+            "Leave learn_from out to resume it, or use a new key."
+        )
+    keys = keys_of(backend.files)
+    id = find_search(backend.files, tuning.learn_from, ledger.id, keys).id
+    source = StoredSearch(backend, id, keys[id], run)
+    if alive := source.living():
+        run.log.warning(
+            f"{len(alive)} trials of {id} are still under way and are not carried over. "
+            f"Stop them with `prefect-training searches cancel {id}`."
+        )
+    return _carry_over(source, tuning, backend.check(tuning), run)
+
+
+def _carry_over(source: StoredSearch, tuning: Tuning, fingerprint: Fingerprint, run: Run) -> Carried:
     """The trials that this search might have run itself. Says what is left behind, and why."""
     ended = [told for told in source.ended() if told.trial.state != "stopped"]
     earlier = source.ledger.heading().model_copy(update={"trials": [told.trial for told in ended]})

@@ -2,29 +2,28 @@
 
 import math
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import datetime
 
-from prefect_training.errors import InvalidInput
 from prefect_training.jobs.backend import Backend
 from prefect_training.jobs.fingerprint import Fingerprint
 from prefect_training.jobs.identity import identify, label
-from prefect_training.jobs.records import Attempt, Verdict, write_off
+from prefect_training.jobs.records import Attempt
 from prefect_training.jobs.run import Run
 from prefect_training.jobs.states import JobState
 from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.jobs.tracked import Tracked
 from prefect_training.training.metric_reader import MetricReader
-from prefect_training.tuning.carrying import carry_over
+from prefect_training.tuning.carrying import to_carry
 from prefect_training.tuning.description import Tuning
 from prefect_training.tuning.edits import refuse_edit, renewed_identity
-from prefect_training.tuning.keys import find_search, keys_of, record_opening
+from prefect_training.tuning.keys import record_opening
 from prefect_training.tuning.ledger import Carried, Ledger, Told, TrialRecords, trial_identity
+from prefect_training.tuning.reopening import reopen
 from prefect_training.tuning.result import TuningFailed, TuningResult
 from prefect_training.tuning.search import Search
 from prefect_training.tuning.stored import StoredSearch
-from prefect_training.tuning.time_budget import TimeBudget
+from prefect_training.tuning.time_budget import TimeBudget, spans_of
 from prefect_training.tuning.trials import LiveTrial, State, trial_training
 from prefect_training.tuning.wording import why_nothing_worked
 
@@ -67,7 +66,7 @@ class Study:
     def plan(self) -> str:
         self._warn_of_the_budget()
         self._refuse_edit()
-        if carried := self._to_carry(self._backend.check(self._tuning)):
+        if carried := to_carry(self._ledger, self._tuning, self._backend, self._run):
             self._search.follow(carried.source, carried.again)
         training = trial_training(self._tuning, 0, self._search.suggest(0))
         return self._supervisor.plan(training, trial_identity(self._identity, 0))
@@ -76,7 +75,7 @@ class Study:
         fingerprint = self._backend.check(self._tuning)
         self._refuse_edit()
         self._warn_of_the_budget()
-        offer = self._to_carry(fingerprint)
+        offer = to_carry(self._ledger, self._tuning, self._backend, self._run)
         with self._sole_driver(), self._supervisor.guard():
             self._ledger.open(self._result())
             self._resume(self._ledger.carried(offer), fingerprint)
@@ -110,24 +109,6 @@ class Study:
         if self._run.searches is not None:
             self._run.searches.add(self._ledger.id)
 
-    def _to_carry(self, fingerprint: Fingerprint) -> Carried | None:
-        if not (key := self._tuning.learn_from) or self._ledger.carried():
-            return None
-        if self._ledger.entries():
-            raise InvalidInput(
-                f"learn_from: the search with the key {self._run.scope!r} has already begun. "
-                "Leave learn_from out to resume it, or use a new key."
-            )
-        keys = keys_of(self._backend.files)
-        id = find_search(self._backend.files, key, self._ledger.id, keys).id
-        source = StoredSearch(self._backend, id, keys[id], self._run)
-        if alive := source.living():
-            self._run.log.warning(
-                f"{len(alive)} trials of {source.id} are still under way and are not carried over. "
-                f"Stop them with `prefect-training searches cancel {source.id}`."
-            )
-        return carry_over(source, self._tuning, fingerprint, self._run)
-
     @contextmanager
     def _sole_driver(self) -> Iterator[None]:
         waiting, stops = False, self._ledger.marks("stop")
@@ -154,9 +135,11 @@ class Study:
         carried_count = len(carried.told) if carried else 0
         own_budget = self._tuning.budget_after(carried_count)
         self._budget = carried_count + own_budget
-        # As it was given: leave to reuse changed code holds for this one fix.
-        given = self._tuning
-        self._reopen(self._outdated(fingerprint))
+        # Recorded as it was given: leave to reuse changed code holds for this one fix.
+        given, self._tuning = (
+            self._tuning,
+            reopen(self._ledger, self._entries, self._tuning, fingerprint, self._run),
+        )
         self._opening = record_opening(self._ledger, given, self._identity, self._run, own_budget)
         for number, entry in enumerate(self._entries):
             self._search.replay(number, entry.params)
@@ -173,50 +156,6 @@ class Study:
                 f"Resuming the study {self._ledger.id}: {len(self._told)} trials are kept, "
                 f"and {len(self._unattached)} unfinished are picked up."
             )
-
-    def _outdated(self, fingerprint: Fingerprint) -> Mapping[int, Told]:
-        """The finished trials to run again. Refuses to mix the scores of old code with those of new."""
-        ended = {number: entry.told for number, entry in enumerate(self._entries) if entry.told}
-        own = {number: told for number, told in ended.items() if not told.trial.learned_from}
-        files, tuning = self._backend.files, self._tuning
-        scored = sorted({told.attempt.fingerprint for told in own.values() if told.trial.value is not None})
-        changed = [changes for earlier in scored if (changes := fingerprint.changes_since(earlier, files))]
-        if not all(changes.harmless for changes in changed):
-            if not any(told.trial.state == "completed" for told in ended.values()):
-                # They were pruned in favour of trials that never got to the end.
-                return own
-            fixes = (fingerprint.changes_since(fixed, files) for fixed in self._ledger.marks("fixed"))
-            if tuning.retry_failed or any(not changes or changes.harmless for changes in fixes):
-                self._ledger.mark("fixed", fingerprint.id)
-                retry = tuning.training.retry.model_copy(update={"reuse_changed": True})
-                training = tuning.training.model_copy(update={"retry": retry})
-                self._tuning = tuning.model_copy(update={"training": training})
-        for changes in changed:
-            offer = f" With --learn-from {shlex.quote(self._run.scope)}, a new key keeps its trials."
-            offer += " If the change is a fix, --retry-failed goes on with this one."
-            changes.refuse_or_warn(f"Part of the study {self._ledger.id}", self._tuning, self._run, offer)
-        failed = {number: told for number, told in ended.items() if told.trial.state == "failed"}
-        return failed if tuning.retry_failed else {}
-
-    def _reopen(self, ended: Mapping[int, Told]) -> None:
-        if ended and self._tuning.max_time:
-            time = TimeBudget(self._tuning.max_time, self._ledger, self._run.clock)
-            time.start(_spans([entry.told for entry in self._entries if entry.told]))
-            if time.is_used_up:
-                raise InvalidInput(f"max_time is used up, so {len(ended)} trials cannot run again. Raise it.")
-        # Not in this execution's name, which would make the verdict final for it.
-        verdict = Verdict(execution="reopened", reason="rejected", state=JobState.FAILED)
-        own = [told for told in ended.values() if not told.trial.learned_from]
-        write_off(
-            self._backend.files, {told.attempt: verdict for told in own if told.trial.state == "failed"}
-        )
-        for number in ended:
-            again = self._entries[number] = TrialRecords(
-                self._entries[number].params, round=self._entries[number].round + 1
-            )
-            self._ledger.ask(number, again.params, again.round)
-        if ended:
-            self._run.log.info(f"{len(ended)} trials are run again.")
 
     def _step(self, on_progress: Callable[[TuningResult], None]) -> bool:
         """Safe to repeat from the top after an outage at any point."""
@@ -260,7 +199,7 @@ class Study:
 
     def _start_the_clock(self) -> None:
         """Once the jobs that were left running have been found."""
-        spans, now = _spans(self._told.values()), self._run.clock.now()
+        spans, now = spans_of(self._told.values()), self._run.clock.now()
         self._time.start([*spans, *(span for trial in self._running.values() for span in trial.spans(now))])
 
     def _wants_more(self) -> bool:
@@ -384,11 +323,6 @@ class Study:
             trials=[self._told[number].trial for number in sorted(self._told)],
             budget=self._budget,
         )
-
-
-def _spans(ended: Iterable[Told]) -> list[tuple[datetime, float]]:
-    own = [told.trial for told in ended if not told.trial.learned_from]
-    return [(trial.started, trial.seconds or 0) for trial in own if trial.started]
 
 
 def _was_cancelled(job: Tracked) -> bool:

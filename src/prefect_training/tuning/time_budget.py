@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 
 from prefect_training.jobs.clock import Clock
 from prefect_training.jobs.records import Record
-from prefect_training.tuning.ledger import Ledger
+from prefect_training.tuning.ledger import Ledger, Told
 
 # Each note is a file. What lies between two is worked out from the trials.
 _NOTES_IN_A_BUDGET = 50
@@ -17,6 +17,11 @@ class Spent(Record):
 
     seconds: float
     at: datetime
+
+
+def spans_of(ended: Iterable[Told]) -> list[tuple[datetime, float]]:
+    own = [told.trial for told in ended if not told.trial.learned_from]
+    return [(trial.started, trial.seconds or 0) for trial in own if trial.started]
 
 
 class TimeBudget:
