@@ -12,6 +12,9 @@ from pathlib import Path
 
 from _curves import HORIZON, WORKERS, Table, read_table
 
+# MOBSTER takes half a second for a trial at first, and ever longer.
+HORIZONS = {"syne-mobster": 300}
+
 
 class Optuna:
     def __init__(self, table: Table, seed: int, sampler: str, pruner: str) -> None:
@@ -59,7 +62,7 @@ class SyneTune:
             max_t=table.curves.shape[1],
             type="stopping",
             random_seed=seed,
-            # MOBSTER refits its kernel for every tenth trial; for each one, a search takes over ten minutes.
+            # MOBSTER refits its kernel for every tenth trial; its default, each one, is too slow to repeat.
             search_options={"debug_log": False, "opt_skip_init_length": 30, "opt_skip_period": 10},
         )
 
@@ -88,8 +91,8 @@ def replay(method: str, table: Table, seed: int) -> list[tuple[float, float]]:
     """When each trial completed, and its loss. A step takes one unit of time, and a start one more."""
     library, *options = method.split("-")
     peer = {"optuna": Optuna, "syne": SyneTune}[library](table, seed, *options)
-    running, completed, started = {}, [], 0
-    for now in range(HORIZON + 1):
+    running, completed, started, horizon = {}, [], 0, HORIZONS.get(method, HORIZON)
+    for now in range(horizon + 1):
         for number, (start, curve) in list(running.items()):
             if step := now - start - 1:
                 if step == len(curve) and math.isfinite(curve[-1]):
@@ -97,7 +100,7 @@ def replay(method: str, table: Table, seed: int) -> list[tuple[float, float]]:
                 if not peer.goes_on(number, step, curve[step - 1], step == len(curve)):
                     del running[number]
         # A trial that starts later cannot complete.
-        while len(running) < WORKERS and now + table.curves.shape[1] < HORIZON:
+        while len(running) < WORKERS and now + table.curves.shape[1] < horizon:
             running[started] = now, table.curve(peer.start(started))
             started += 1
     return completed

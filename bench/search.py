@@ -18,7 +18,7 @@ from pathlib import Path
 import matplotlib.figure
 import numpy as np
 from _curves import HORIZON, TASKSET, WORKERS, Table, read_table, write_tables
-from _peers import replay
+from _peers import HORIZONS, replay
 from uv import find_uv_bin
 
 from prefect_training import Training, Tuning, TuningFailed
@@ -102,7 +102,7 @@ def print_family(family: str, regrets: dict[str, np.ndarray]) -> None:
     print(f"\n| {family} | Seeds | {' | '.join(map(str, TIMES))} |\n|---|--:|{'--:|' * len(TIMES)}")
     summary = {method: mean_and_error(runs) for method, runs in regrets.items()}
     for method, (mean, error) in summary.items():
-        cells = " | ".join(f"{mean[at]:.3f} ± {error[at]:.3f}" for at in TIMES)
+        cells = " | ".join(f"{mean[at]:.3f} ± {error[at]:.3f}" if mean[at] >= 0 else "" for at in TIMES)
         print(f"| {method} | {regrets[method].shape[1]} | {cells} |")
     print()
     for peer in (method for method in PEERS if {method, "asha"} <= summary.keys()):
@@ -173,6 +173,7 @@ def main() -> None:
                 families[family][method] = np.array(
                     [[read_table(task).regret(completed(method, task, at)) for at in seeds] for task in tasks]
                 )
+                families[family][method][..., HORIZONS.get(method, HORIZON) + 1 :] = math.nan
             print_family(family, families[family])
         table = read_table(next(iter(files.values()))[0])
     for trials in (500, 5000):

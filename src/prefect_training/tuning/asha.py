@@ -18,7 +18,9 @@ _EARLIEST = 1 / 128
 # After this share of a whole run, stopping saves too little.
 _LATEST = 3 / 4
 # The model tells apart this share of the trials. The others count as equally bad.
-_LEADING = 0.07
+_LEADING = 0.04
+# People put the values that they trust in the middle of a range. The pull fades as trials add up.
+_PULL_TO_CENTRE = 180
 
 
 class _Reading(NamedTuple):
@@ -111,7 +113,6 @@ class Asha:
         if np.isfinite(values).any() and (~np.isnan(values)).sum() >= _TRIALS_BEFORE_THE_MODEL:
             candidates = self._by_promise(trials, values, random)
         else:
-            # People put the values that they trust in the middle of a range.
             one, other = random.random((2, 16, self._cube.size))
             candidates = self._cube.snap(np.where(self._cube.is_choice, one, (one + other) / 2), random)
         for _ in range(16):
@@ -132,28 +133,23 @@ class Asha:
         return longest > 1 and (_EARLIEST * longest <= self._min_steps or 4 * step >= longest)
 
     def _by_promise(self, trials: list[_Trial], values: Values, random: np.random.Generator) -> Points:
-        completed = sum(trial.state == "completed" for trial in trials)
-        finite = np.sort(values[np.isfinite(values)])
-        leaders = max(int(_LEADING * len(trials)), 3 * completed // 4, 10)
-        best, bar = finite[0], finite[min(leaders, 3 * len(finite) // 4)]
-        targets = np.fmin((values - best) / (bar - best), values > best)
-        # A trial that has printed nothing yet is taken for an average one, which keeps the next away from it.
-        targets[np.isnan(values)] = np.nanmean(targets)
-        order = np.argsort(np.where(np.isnan(values), -np.inf, values), kind="stable")
-        points = np.array([trial.point for trial in trials])
-        model = Surrogate(points[order], targets[order], self._cube.is_choice)
+        points, order = np.array([trial.point for trial in trials]), np.argsort(values, kind="stable")
+        # Silent trials first, so that thinning keeps them.
+        told = np.roll(order, np.isnan(values).sum())
+        model = Surrogate(points[told], _targets(trials, values)[told], self._cube.is_choice)
         # Early steps mislead, so the search closes in only as far as its trials run to the end.
-        trust = (completed / len(trials)) ** 2
-        candidates = self._cube.sample(random, 96)
-        if closes_in := random.random() < trust:
-            leading = points[np.argsort(values, kind="stable")[:3]]
-            candidates = np.concatenate([candidates, self._near(leading, random)])
-        mean, spread = model.predict(candidates)
+        trust = sum(trial.state == "completed" for trial in trials) / len(trials)
+        closes_in = random.random() < min(trust**1.5, 0.75)
+        candidates = self._cube.sample(random, 320)
+        if closes_in:
+            candidates[128:] = self._near(points[order[:3]], random)
+        else:
+            candidates = candidates[np.argsort(model.mean(candidates), kind="stable")[:32]]
         off_centre = np.nansum((candidates[:, ~self._cube.is_choice] - 0.5) ** 2, axis=1)
-        cost = mean - spread + off_centre * 100 / len(trials) ** 1.5 * (1 - trust)
+        cost = model.hope(candidates) + off_centre * (1 - trust) * _PULL_TO_CENTRE / len(trials) ** 1.5
         if not closes_in:
-            # Also in the parameters that the model takes for unimportant, since it may be wrong.
-            cost -= 1.5 * model.remoteness(candidates)
+            # Of the best tenth, one far from all others, even in what the model takes for unimportant.
+            cost -= 3 * model.remoteness(candidates)
         return candidates[np.argsort(cost, kind="stable")]
 
     def _near(self, points: Points, random: np.random.Generator) -> Points:
@@ -202,7 +198,7 @@ def _outlook(readings: Values, trials: list[_Trial]) -> Values:
 def _is_stalled(these: list[_Trial], trials: list[_Trial]) -> NDArray[np.bool_]:
     """Whether each has gained little, beside the usual first move and beside its distance from the lead."""
     first, lowest, move = np.array([(trial.first, trial.lowest, trial.move) for trial in these]).T
-    little = np.full(len(these), 0.2 * _typical([trial.move for trial in trials if trial.move]))
+    little = np.full(len(these), 0.3 * _typical([trial.move for trial in trials if trial.move]))
     if any(trial.state == "completed" for trial in trials):
         little = np.minimum(little, (lowest - min(trial.lowest for trial in trials if not trial.is_lost)) / 2)
     is_open = np.array([trial.state != "completed" for trial in these])
@@ -220,3 +216,17 @@ def _values(trials: list[_Trial]) -> Values:
     values[[not trial.steps and trial.state != "completed" for trial in trials]] = np.nan
     values[[trial.is_lost for trial in trials]] = np.inf
     return values
+
+
+def _targets(trials: list[_Trial], values: Values) -> Values:
+    """From 0 for the best to 1 for all behind the leaders, so that noise on a plateau attracts nothing."""
+    finite = np.sort(values[np.isfinite(values)])
+    completed = sum(trial.state == "completed" for trial in trials)
+    leaders = max(int(_LEADING * len(trials)), 3 * completed // 4, 10)
+    best, bar = finite[0], finite[min(leaders, 3 * len(finite) // 4)]
+    targets: Values = np.fmin((values - best) / (bar - best), values > best)
+    # A stall is worse than a slow start: its neighbours also look good at first.
+    targets[_is_stalled(trials, trials)] = 1.3
+    # A trial that has printed nothing yet is taken for an average one, which keeps the next away from it.
+    targets[np.isnan(values)] = targets[~np.isnan(values)].mean()
+    return targets

@@ -14,8 +14,8 @@ Values = NDArray[np.float64]
 _CENTRES = 96
 _MOST_POINTS = 768
 # What is believed before the fit: the length scale of each column, and the noise as a share of the signal.
-_LENGTH, _NOISE = 0.45, 0.2
-_FITTING_STEPS = 5
+_LENGTH, _NOISE = 0.8, 0.3
+_FITTING_STEPS = 6
 
 
 class Surrogate:
@@ -36,11 +36,18 @@ class Surrogate:
         self._mean = np.einsum("ij,j->i", posterior, np.einsum("nj,n->j", across, values)) / noise
         self._explained = np.linalg.inv(within) - posterior
 
-    def predict(self, points: Points) -> tuple[Values, Values]:
-        """The mean and the standard deviation, in units of the values' spread."""
+    def mean(self, points: Points) -> Values:
+        """The expected value, in units of the values' spread."""
+        across, _ = _matern(self._gaps(points, self._centres), self._weights)
+        mean: Values = np.einsum("ni,i->n", across, self._mean)
+        return mean
+
+    def hope(self, points: Points) -> Values:
+        """The mean less one standard deviation."""
         across, _ = _matern(self._gaps(points, self._centres), self._weights)
         explained = (np.einsum("ni,ij->nj", across, self._explained) * across).sum(axis=1)
-        return np.einsum("ni,i->n", across, self._mean), np.sqrt(np.maximum(1 - explained, 0))
+        hope: Values = np.einsum("ni,i->n", across, self._mean) - np.sqrt(np.maximum(1 - explained, 0))
+        return hope
 
     def remoteness(self, points: Points) -> Values:
         """The plain distance of each to the nearest known point."""
