@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import matplotlib.figure
@@ -67,9 +68,13 @@ def our_search(strategy: str, table: Table, seed: int) -> list[tuple[float, floa
     return [(ends[trial.job_id], trial.value) for trial in result.trials if trial.state == "completed"]
 
 
+def kept_at(method: str, file: Path, seed: int) -> Path:
+    return file.with_name(f"{method}.{file.stem}.{seed}.json")
+
+
 def completed(method: str, file: Path, seed: int) -> list[tuple[float, float]]:
     """When each trial completed, and its loss. Kept beside the table, since some peers take hours."""
-    kept = file.with_name(f"{method}.{file.stem}.{seed}.json")
+    kept = kept_at(method, file, seed)
     if not kept.exists():
         if method.startswith("syne"):
             python = [
@@ -89,6 +94,14 @@ def completed(method: str, file: Path, seed: int) -> list[tuple[float, float]]:
             search = our_search if method in OURS else replay
             kept.write_text(json.dumps(search(method, read_table(file), seed)))
     return json.loads(kept.read_text())
+
+
+def regrets_of(method: str, tasks: list[Path], seeds: Sequence[int]) -> np.ndarray:
+    regrets = np.array(
+        [[read_table(task).regret(completed(method, task, at)) for at in seeds] for task in tasks]
+    )
+    regrets[..., HORIZONS.get(method, HORIZON) + 1 :] = math.nan
+    return regrets
 
 
 def mean_and_error(regrets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -156,6 +169,7 @@ def main() -> None:
     parser.add_argument("--mobster-seeds", type=int, default=2, help="One search takes it minutes.")
     parser.add_argument("--taskset", type=Path, default=TASKSET, help="The folder of TaskSet's curves.")
     parser.add_argument("--keep", type=Path, help="A folder for finished searches, which are not run again.")
+    parser.add_argument("--kept-only", action="store_true", help="Report on that folder, and run no search.")
     parser.add_argument("--plot", type=Path)
     given = parser.parse_args()
     logging.disable(logging.WARNING)
@@ -170,10 +184,10 @@ def main() -> None:
             families[family] = {}
             for method in given.methods:
                 seeds = range(given.mobster_seeds if method == "syne-mobster" else given.seeds)
-                families[family][method] = np.array(
-                    [[read_table(task).regret(completed(method, task, at)) for at in seeds] for task in tasks]
-                )
-                families[family][method][..., HORIZONS.get(method, HORIZON) + 1 :] = math.nan
+                if given.kept_only:
+                    seeds = [at for at in seeds if all(kept_at(method, task, at).exists() for task in tasks)]
+                if seeds:
+                    families[family][method] = regrets_of(method, tasks, seeds)
             print_family(family, families[family])
         table = read_table(next(iter(files.values()))[0])
     for trials in (500, 5000):

@@ -83,7 +83,7 @@ class Asha:
 
     @np.errstate(all="ignore")
     def is_behind(self, number: int, step: int) -> bool:
-        """Whether it is in the worse half of the trials that have reached this rung, or has stalled."""
+        """Whether it is among the worse of the trials that have reached this rung, or has stalled."""
         own, trials = self._trials[number], self._in_order()
         here = [trial for trial in trials if step in trial.rungs and (trial is own or not trial.is_lost)]
         if len(here) < 2 or not self._is_worth_judging(step, trials):
@@ -104,7 +104,9 @@ class Asha:
         # A run that collapses to a constant prediction leads at first, and would keep out those that learn.
         is_stalled[at] = False
         rivals = is_ahead[~is_stalled]
-        return bool(rivals.any() and rivals.sum() + 1 > len(rivals) / 2)
+        # The first rung sees no slope, and the best in the end are often slow to start.
+        kept = 0.65 if step == self._min_steps else 0.5
+        return bool(rivals.any() and rivals.sum() + 1 > kept * len(rivals))
 
     @np.errstate(all="ignore")
     def choose(self, random: np.random.Generator) -> Params:
@@ -198,7 +200,7 @@ def _outlook(readings: Values, trials: list[_Trial]) -> Values:
 def _is_stalled(these: list[_Trial], trials: list[_Trial]) -> NDArray[np.bool_]:
     """Whether each has gained little, beside the usual first move and beside its distance from the lead."""
     first, lowest, move = np.array([(trial.first, trial.lowest, trial.move) for trial in these]).T
-    little = np.full(len(these), 0.3 * _typical([trial.move for trial in trials if trial.move]))
+    little = np.full(len(these), 0.15 * _typical([trial.move for trial in trials if trial.move]))
     if any(trial.state == "completed" for trial in trials):
         little = np.minimum(little, (lowest - min(trial.lowest for trial in trials if not trial.is_lost)) / 2)
     is_open = np.array([trial.state != "completed" for trial in these])
