@@ -45,6 +45,8 @@ def on_the_server(lab):
 def test_every_flow_is_deployed_and_no_schedule_is_on(lab):
     modules = Path(flows.__file__).parent.glob("*.py")
     names = [module.stem for module in modules if "\n@flow(" in module.read_text()]
+    # It belongs to `searches attach`. A deployed search is picked up by Retry.
+    names.remove("attach")
     assert len(names) >= 6
     for name in names:
         assert lab.deployment(f"{name}/manual").work_pool_name == "training"

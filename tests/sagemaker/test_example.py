@@ -39,7 +39,8 @@ def test_the_example_goes_from_a_local_archive_to_the_same_files_as_a_local_run(
     hpo.main([*flags, "--output", "cloud", "--compute", "sagemaker/example"])
     hpo.main([*flags, "--output", "laptop"])
     cloud, laptop = tmp_path / "cloud", tmp_path / "laptop"
-    assert files_in(cloud) == files_in(laptop)
+    # The tuning service tells only each trial's last value.
+    assert sorted([*files_in(cloud), "curves.png"]) == files_in(laptop)
     assert "Billable instance-hours" in (cloud / "report.html").read_text()
     columns = [next(csv.reader((f / "trials.csv").read_text().splitlines())) for f in (cloud, laptop)]
     assert sorted(columns[0]) == sorted(columns[1])

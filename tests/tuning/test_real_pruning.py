@@ -6,10 +6,10 @@ from prefect_training import Training, Tuning
 from prefect_training.blocks import LocalMachine, SlurmCluster
 from prefect_training.jobs.run import Run
 
-# A bad trial would never end by itself.
+# A bad trial stays at step 12 of 40 until it is stopped.
 SCRIPT = """import sys, time
 x = float(sys.argv[2])
-print("\\n".join(f"loss={x + 1 / step}" for step in range(1, 41)), flush=True)
+print("\\n".join(f"loss={x + 1 / step}" for step in range(1, 13 if x else 41)), flush=True)
 while x > 1:
     time.sleep(1)
 """
