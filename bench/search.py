@@ -11,7 +11,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,9 +22,7 @@ from _peers import HORIZONS, replay
 from uv import find_uv_bin
 
 from prefect_training import Training, Tuning, TuningFailed
-from prefect_training.tuning.asha import Asha
-from prefect_training.tuning.cube import Cube
-from prefect_training.tuning.space import Float, Space
+from prefect_training.tuning.space import Float
 from prefect_training.tuning.study import Study
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -146,22 +143,6 @@ def plot(families: dict[str, dict[str, np.ndarray]], file: Path) -> None:
     figure.savefig(file, dpi=100)
 
 
-def milliseconds_to_choose(table: Table, trials: int) -> float:
-    cube, random = Cube(Space({name: Float(low=0, high=1) for name in table.names})), np.random.default_rng(0)
-    asha, times = Asha(cube), []
-    for number, params in enumerate(map(cube.params, cube.sample(random, trials))):
-        curve = table.curve(params)
-        asha.begin(number, params)
-        asha.observe(number, curve[: 2 ** (number % 7)])
-        is_whole = number % 7 == 6 and math.isfinite(curve[-1])
-        asha.end(number, "completed" if is_whole else "pruned", curve[-1] if is_whole else None)
-    for _ in range(21):
-        started = time.process_time()
-        asha.choose(random)
-        times.append(time.process_time() - started)
-    return 1000 * float(np.median(times))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--methods", nargs="+", choices=[*OURS, *PEERS], default=[*OURS, *PEERS])
@@ -189,9 +170,6 @@ def main() -> None:
                 if seeds:
                     families[family][method] = regrets_of(method, tasks, seeds)
             print_family(family, families[family])
-        table = read_table(next(iter(files.values()))[0])
-    for trials in (500, 5000):
-        print(f"Choosing a trial after {trials:,}: {milliseconds_to_choose(table, trials):.0f} ms of CPU.")
     if given.plot:
         plot(families, given.plot)
 
