@@ -17,12 +17,12 @@ from pathlib import Path
 
 import matplotlib.figure
 import numpy as np
-from _curves import HORIZON, TASKSET, WORKERS, Table, read_table, write_tables
+from _curves import HORIZON, TASKSET, Table, read_table, write_tables
+from _ours import search_over
 from _peers import HORIZONS, replay
 from uv import find_uv_bin
 
-from prefect_training import Training, Tuning, TuningFailed
-from prefect_training.tuning.space import Float
+from prefect_training import Training, TuningFailed
 from prefect_training.tuning.study import Study
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -44,18 +44,7 @@ def our_search(strategy: str, table: Table, seed: int) -> list[tuple[float, floa
         return Course(len(curve), [f"loss={loss}" for loss in curve], queued_for=1)
 
     site = Site(program, poll_interval=1)
-    tuning = Tuning(
-        training=Training(command="fit"),
-        space={name: Float(low=0, high=1) for name in table.names},
-        objective="loss",
-        direction="minimize",
-        strategy=strategy,
-        max_steps=table.curves.shape[1] if strategy == "hyperband" else None,
-        max_trials=HORIZON * WORKERS,
-        max_time=f"{HORIZON}s",
-        max_parallel=WORKERS,
-        seed=seed,
-    )
+    tuning = search_over(table, Training(command="fit"), strategy, HORIZON, seed)
     try:
         result = Study(tuning, site.backend(), site.run()).drive(lambda result: None)
     except TuningFailed as failure:

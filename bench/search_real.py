@@ -12,9 +12,10 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from _curves import HORIZON, TASKSET, WORKERS, read_table, write_tables
+from _curves import TASKSET, WORKERS, read_table, write_tables
+from _ours import search_over
 
-from prefect_training import Float, Training, Tuning, TuningFailed
+from prefect_training import Training, TuningFailed
 from prefect_training.blocks import Compute, LocalMachine, SlurmCluster
 from prefect_training.jobs.run import Run
 
@@ -35,22 +36,12 @@ for first in range(0, len(curve), 3):
 
 def regret(compute: Compute, strategy: str, file: Path, seed: int) -> float:
     table = read_table(file)
-    tuning = Tuning(
-        training=Training(
-            command=["python", "fit.py", file.with_suffix(".rows")],
-            source=file.with_name("code"),
-            resources={"cpus": 1, "memory": "100M"},
-        ),
-        space={name: Float(low=0, high=1) for name in table.names},
-        objective="loss",
-        direction="minimize",
-        strategy=strategy,
-        max_steps=table.curves.shape[1] if strategy == "hyperband" else None,
-        max_trials=HORIZON * WORKERS,
-        max_time=f"{SECONDS}s",
-        max_parallel=WORKERS,
-        seed=seed,
+    training = Training(
+        command=["python", "fit.py", file.with_suffix(".rows")],
+        source=file.with_name("code"),
+        resources={"cpus": 1, "memory": "100M"},
     )
+    tuning = search_over(table, training, strategy, SECONDS, seed)
     try:
         best = compute.run_tuning(tuning, Run("bench"), lambda result: None).best
     except TuningFailed:

@@ -128,8 +128,7 @@ def choose_tuning(
 
 def example_on(compute: Compute, example: Tuning, key: str | None) -> Tuning:
     """It is Bayesian where there is no asha, and where format 1 began it so."""
-    files, scope = compute.backend().files, current_run(key).scope
-    if compute.runs_own_searches or began_otherwise(files, scope, example):
+    if compute.runs_own_searches or began_otherwise(compute.backend().files, current_run(key).scope, example):
         return example.model_copy(update={"strategy": "bayesian"})
     return example
 

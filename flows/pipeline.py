@@ -160,8 +160,7 @@ def search_once(tuning: Tuning, compute: Compute, key: str | None, folder: Path,
     search = identify(tuning, current_run(key).scope, backend.place)
     finished = folder / f".finished-1-{digest([search, budget, stamps])[:16]}"
     if finished.exists():
-        retry = training.retry.model_copy(update={"reuse_changed": True})
-        tuning = tuning.model_copy(update={"training": training.model_copy(update={"retry": retry})})
+        tuning = tuning.reusing_changed()
     result = hpo.tune_or_report(tuning, compute, key, folder, note)
     folder.mkdir(exist_ok=True)
     finished.touch()

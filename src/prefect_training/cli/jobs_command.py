@@ -149,9 +149,7 @@ def _in_scope(backend: Backend, key: str | None) -> list[Attempt]:
 
 
 def _statuses(backend: Backend, attempts: Sequence[Attempt]) -> dict[Attempt, JobStatus | None]:
-    while (statuses := backend.poll(attempts) if attempts else []) and not backend.is_up_to_date():
-        time.sleep(backend.poll_interval)
-    return dict(zip(attempts, statuses, strict=True))
+    return dict(zip(attempts, backend.poll_afresh(attempts, time.sleep), strict=True))
 
 
 def _find(backend: Backend, attempts: Sequence[Attempt], job: str) -> list[Attempt]:

@@ -1,7 +1,7 @@
 """The verbs that a place to run offers. Identity, attempts and waiting are the supervisor's business."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -75,6 +75,14 @@ class Backend(ABC):
     def is_up_to_date(self) -> bool:
         """False while `poll` still answers from its cache alone, for callers that will not poll for long."""
         return True
+
+    def poll_afresh(
+        self, attempts: Sequence[Attempt], sleep: Callable[[float], None]
+    ) -> list[JobStatus | None]:
+        """For a caller that looks only once: waits until the answer is not from a cache."""
+        while (statuses := self.poll(attempts) if attempts else []) and not self.is_up_to_date():
+            sleep(self.poll_interval)
+        return statuses
 
     @abstractmethod
     def cancel(self, attempts: Sequence[Attempt]) -> None:

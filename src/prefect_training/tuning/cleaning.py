@@ -65,9 +65,12 @@ def _plan(ledger: Ledger) -> Cleaning:
             continue
         # Not the folder that the record names, which in a copied work folder is the original's.
         folder = job_folder(ledger.files.root, trial_name(result.name, number), told.attempt.identity)
-        for attempt in range(1, told.attempt.number + 1):
-            found += [(f"{folder}/{attempt}.{suffix}", kind, number) for suffix, kind in _KINDS.items()]
-            found.append((f"{folder}/checkpoints" + f"-{attempt}" * (attempt > 1), "checkpoints", number))
+        for count in range(1, told.attempt.number + 1):
+            attempt = told.attempt.model_copy(
+                update={"folder": folder, "number": count, "checkpoints_from": count}
+            )
+            found += [(attempt.path(suffix), kind, number) for suffix, kind in _KINDS.items()]
+            found.append((attempt.checkpoints, "checkpoints", number))
     sizes = ledger.files.sizes([location for location, *_ in found])
     leftovers = [Leftover(*at, size) for at, size in zip(found, sizes, strict=True) if size is not None]
     return Cleaning(leftovers, sorted(kept))

@@ -230,6 +230,11 @@ class Tuning(Work):
         wanted = self.max_trials or (points if self.strategy == "grid" else DEFAULT_TRIALS)
         return min(wanted, points - carried_over) if points else wanted
 
+    def reusing_changed(self) -> Self:
+        """This search, keeping its finished trials though the source or data has changed since."""
+        retry = self.training.retry.model_copy(update={"reuse_changed": True})
+        return self.model_copy(update={"training": self.training.model_copy(update={"retry": retry})})
+
     def on(self, dataset: Located | str | os.PathLike[str]) -> Self:
         """This search with `dataset` in its training's main channel."""
         return self.model_copy(update={"training": self.training.on(dataset)})

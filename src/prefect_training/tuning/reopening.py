@@ -28,10 +28,7 @@ def reopen(ledger: Ledger, entries: list[TrialRecords], tuning: Tuning, now: Fin
             again, changed = own, []
         elif tuning.retry_failed or any(not changes or changes.harmless for changes in fixes):
             ledger.mark("fixed", now.id)
-            retry = tuning.training.retry.model_copy(update={"reuse_changed": True})
-            tuning = tuning.model_copy(
-                update={"training": tuning.training.model_copy(update={"retry": retry})}
-            )
+            tuning = tuning.reusing_changed()
     for changes in changed:
         offer = f" With --learn-from {shlex.quote(run.scope)}, a new key keeps its trials."
         offer += " If the change is a fix, --retry-failed goes on with this one."

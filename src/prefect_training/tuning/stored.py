@@ -163,11 +163,7 @@ class StoredSearch:
         return trial_attempts(self.ledger, [n for n, entry in enumerate(entries) if not entry.told], self.key)
 
     def _poll(self, attempts: Sequence[Attempt]) -> list[JobStatus | None]:
-        while (statuses := self.backend.poll(attempts) if attempts else []) and not (
-            self.backend.is_up_to_date()
-        ):
-            self.run.sleep(self.backend.poll_interval)
-        return statuses
+        return self.backend.poll_afresh(attempts, self.run.sleep)
 
     def _state_at_rest(
         self, result: TuningResult, entries: Sequence[TrialRecords], attempts: Sequence[Attempt]
