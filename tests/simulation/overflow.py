@@ -26,7 +26,7 @@ class PaidWorld(World):
 
     def choose(self):
         self.site = TwoComputes(self)
-        self.work = PaidSearch(self.rng)
+        self.work = PaidSearch(self.rng, self.site.keep_alive)
 
 
 class TwoComputes(FaultySite):
@@ -37,6 +37,10 @@ class TwoComputes(FaultySite):
         self.price_at_home = world.rng.choice([0, 0, 0.5])
         # For a second, by an attempt's name.
         self.prices = {}
+        # For how long a machine of the overflow stays warm, and billed, after its job.
+        self.keep_alive = world.rng.choice([0, 20, 60])
+        # By the name of the attempt that left it: when a pool was taken over or released.
+        self.pool_ends = {}
 
     def backend_for(self, process):
         """Now and then, a caller leaves the overflow out."""
@@ -49,9 +53,25 @@ class TwoComputes(FaultySite):
         now, open_ended = self._world.now, self.left_behind() if at_worst else ()
         return sum(
             self.prices[name] * (_LIMIT if job.id in open_ended else max(job.ran_for(now), 0))
+            + self.idle_seconds(name, math.inf if at_worst else now)
             for name, job in self.jobs.items()
             if job.submission
         )
+
+    def idle_seconds(self, name, until):
+        if name not in self.pool_ends or (job := self.jobs.get(name)) is None or job.ran_for(math.inf) < 0:
+            return 0
+        ended = job.starts + job.ran_for(math.inf)
+        return max(0, min(until, self.pool_ends[name], ended + self.keep_alive) - ended)
+
+    def is_warm(self, name):
+        now = self._world.now
+        is_yet_to_end = self.idle_seconds(name, math.inf) > self.idle_seconds(name, now)
+        return is_yet_to_end and self.jobs[name].status(now).state.ended
+
+    @property
+    def warm_pools(self):
+        return list(filter(self.is_warm, self.pool_ends))
 
 
 class PricedBackend(LaggingBackend):
@@ -60,6 +80,7 @@ class PricedBackend(LaggingBackend):
     def __init__(self, site, process, root, price):
         super().__init__(site, process)
         self.files.root, self.name, self.price_per_hour = root, root[1:], price * HOUR
+        self._polled = set()
 
     def submit(self, submissions, max_parallel=None):
         site, world = self._world.site, self._world
@@ -67,7 +88,12 @@ class PricedBackend(LaggingBackend):
             # The referee knows a job by its records at home.
             folder = submission.attempt.folder.replace("/cloud", "/memory")
             name = submission.attempt.job_name
-            world.struck["job on the overflow"] += self.name == "cloud" and name not in site.prices
+            if self.name == "cloud" and name not in site.pool_ends:
+                world.struck["job on the overflow"] += 1
+                for pool in site.warm_pools[:1]:
+                    world.struck["warm pool taken over"] += 1
+                    site.pool_ends[pool] = world.now
+                site.pool_ends[name] = math.inf
             site.prices.setdefault(name, self.price_per_hour / HOUR)
             try:
                 super().submit(
@@ -78,6 +104,29 @@ class PricedBackend(LaggingBackend):
                     world.referee.fail(
                         "overspent", f"jobs may now cost {worst}, and the cap is {world.work.cap}"
                     )
+
+    def most_seconds(self, submission):
+        return _LIMIT + self._world.site.keep_alive * (self.name == "cloud")
+
+    def billed_seconds(self, attempt, status):
+        site, name = self._world.site, attempt.job_name
+        if site.is_warm(name):
+            return None
+        return super().billed_seconds(attempt, status) + site.idle_seconds(name, math.inf)
+
+    def release(self):
+        """As on SageMaker, a process knows only the pools of the jobs that it has asked about."""
+        pools = [name for name in self._world.site.warm_pools if name in self._polled]
+        for name in pools:
+            with self._call("release") as site:
+                self._world.struck["warm pool released"] += 1
+                site.pool_ends[name] = min(site.pool_ends[name], self._world.now)
+        return bool(pools)
+
+    def poll(self, attempts):
+        statuses = super().poll(attempts)
+        self._polled |= {attempt.job_name for attempt in attempts}
+        return statuses
 
     def withdraw(self, attempt):
         world = self._world
@@ -94,15 +143,22 @@ class PricedBackend(LaggingBackend):
 
 
 class PaidSearch(Search):
-    def __init__(self, rng):
+    def __init__(self, rng, keep_alive):
         fields = {"retry": rng.choice(RETRIES), "resources": {"memory": "1G", "time_limit": f"{_LIMIT}s"}}
         super().__init__(rng, fields, sizes=[3, 4, 6])
-        self.cap = rng.choice([30, 45, 70, 200])
+        self.cap = rng.choice([30, 45, 70, 200]) + keep_alive
         changes = {"max_cost": self.cap, "overflow_after": rng.choice(["1s", "5s", "15s"]), "max_time": None}
         self._tuning = Tuning(**dict(self._tuning) | changes)
         self.words += f", {changes}"
 
     def do(self, world, connect, run):
+        is_undisturbed = world.faults.have_stopped and not world.has_two_callers
+        is_done = self._drive(world, connect, run)
+        if (is_undisturbed or run.clock.run_id == "last") and (pools := world.site.warm_pools):
+            world.referee.fail("orphaned", f"the machine of {pools[0]} is kept warm after the search")
+        return is_done
+
+    def _drive(self, world, connect, run):
         site, referee = world.site, world.referee
         try:
             result = Study(self._tuning, connect(), run).drive(lambda result: None)

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from prefect_training import JobState
+from prefect_training.jobs.routing import Routed
 from prefect_training.jobs.spending import Purse, Spending
 from prefect_training.jobs.supervisor import Supervisor
 from tests.simulation.overflow import PaidWorld
@@ -18,9 +19,13 @@ def test_no_trial_runs_twice_no_cap_is_passed_and_no_paid_job_is_left():
         worlds = [PaidWorld(seed).play() for seed in SEEDS]
     assert {world.replay: world.violation for world in worlds if world.violation} == {}
     struck = sum((world.struck for world in worlds), Counter())
-    assert {"job on the overflow", "withdrawal that came too late", "search that ended at its cap"} <= set(
-        struck
-    )
+    assert set(struck) >= {
+        "job on the overflow",
+        "withdrawal that came too late",
+        "search that ended at its cap",
+        "warm pool taken over",
+        "warm pool released",
+    }
 
 
 def forgets_what_is_reserved(purse, amount):
@@ -29,6 +34,10 @@ def forgets_what_is_reserved(purse, amount):
 
 def bills_nothing(spending, number, cost, settle=Spending.settle):
     settle(spending, number, 0)
+
+
+def keeps_the_overflow_warm(routed):
+    return routed.first.release()
 
 
 def moves_without_withdrawing(supervisor, job, to):
@@ -42,6 +51,7 @@ def moves_without_withdrawing(supervisor, job, to):
     [
         (Purse, "has", forgets_what_is_reserved, "overspent"),
         (Spending, "settle", bills_nothing, "overspent"),
+        (Routed, "release", keeps_the_overflow_warm, "orphaned"),
         (Supervisor, "withdraw", moves_without_withdrawing, "doubled"),
     ],
 )
