@@ -16,9 +16,8 @@ from prefect.logging import get_logger
 from prefect_training.blocks.compute import Compute, from_note
 from prefect_training.errors import InvalidInput, TrainingError
 from prefect_training.jobs.identity import digest
-from prefect_training.jobs.narrator import first_few
 from prefect_training.jobs.run import Run
-from prefect_training.jobs.stopping import living_jobs, stop
+from prefect_training.jobs.stopping import stop_run
 
 _NOTE_PREFIX = "training-compute-"
 # The most that the server gives in one page.
@@ -62,10 +61,7 @@ def stop_jobs_of(
 
     def stop_on(compute: Compute | str) -> list[str]:
         backend = (compute if isinstance(compute, Compute) else from_note(compute)).routed()
-        alive = living_jobs(backend, str(run_id), sparing)
-        if names := [attempt.job_name for attempt in alive]:
-            stop(backend, run, alive, first_few(names))
-        return names
+        return stop_run(backend, run, str(run_id), sparing)
 
     def read_notes() -> set[str]:
         with get_client(sync_client=True) as client:

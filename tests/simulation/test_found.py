@@ -8,7 +8,7 @@ import pytest
 
 from prefect_training import InvalidInput, Job, JobState, Training, TransientError, Tuning, TuningFailed
 from prefect_training.jobs.run import Run
-from prefect_training.jobs.stopping import living_jobs
+from prefect_training.jobs.stopping import living_jobs, record_jobs, stop_run
 from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.slurm.ledger import Claim
 from prefect_training.tuning.ledger import Ledger
@@ -211,5 +211,32 @@ def test_a_submitter_that_is_cut_short_as_another_cancels_leaves_no_job_held():
     with simulating():
         world = world_on_slurm()
         world.scheduler.spawn(partial(submit_under_a_cancel, world))
+        world.scheduler.run(world.tick, lambda: False)
+        assert world.site.left_behind() == []
+
+
+@pytest.mark.parametrize("claim", [Claim(), Claim(job_id="101")], ids=["fenced", "claimed"])
+def test_the_clean_up_removes_a_held_job_whose_cancelled_attempt_nobody_follows(claim):
+    def die_and_clean_up(world):
+        process = Process(world, "caller", Machine())
+        backend, run = world.site.backend_for(process), Run("key", clock=process)
+        supervisor = Supervisor(backend, run)
+        (job,) = supervisor.attach([Job(name="fit", command=["fit"])])
+        world.faults.strike = lambda _, verb, is_reply: verb == "sbatch" and is_reply and lose()
+        supervisor.refresh()
+        world.faults.strike = lambda *_, **__: None
+        record_jobs(backend.files, ["ours"], [job.attempt])
+        # Another run has given the attempt up, and begun its own.
+        theirs = job.attempt.model_copy(update={"number": 2})
+        world.site.files[job.attempt.path("cancel")] = b""
+        world.site.files[job.attempt.path("slurm.json")] = claim.encode()
+        world.site.files[theirs.path("attempt.json")] = theirs.encode()
+        assert world.site.left_behind() == ["101"]
+        cleaner = Process(world, "clean-up", Machine())
+        assert stop_run(world.site.backend_for(cleaner), run, "ours") == []
+
+    with simulating():
+        world = world_on_slurm()
+        world.scheduler.spawn(partial(die_and_clean_up, world))
         world.scheduler.run(world.tick, lambda: False)
         assert world.site.left_behind() == []

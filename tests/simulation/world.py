@@ -207,9 +207,7 @@ class World:
     def _stop_jobs_of(self, run_id, process, run, sparing=()):
         # The one cache that a cancel cannot outwit. NFS asks its server whenever a folder is opened anew.
         process.machine.listed.clear()
-        backend = self.site.backend_for(process)
-        if alive := stopping.living_jobs(backend, run_id, sparing):
-            stopping.stop(backend, run, alive, "the run's jobs")
+        stopping.stop_run(self.site.backend_for(process), run, run_id, sparing)
         return True
 
     def _cancel_the_search(self):

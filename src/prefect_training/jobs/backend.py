@@ -85,7 +85,8 @@ class Backend(ABC):
         return math.inf if is_untimed or status.state is JobState.LOST else status.seconds or 0
 
     def release(self) -> bool:
-        """Give back the machines that polled jobs have left warm. True if there were any."""
+        """Give back what ended attempts still take up, such as warm machines or places in a queue.
+        True if that may have ended a bill."""
         return False
 
     def usage(self, attempts: Sequence[Attempt]) -> dict[str, float]:

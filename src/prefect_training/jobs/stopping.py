@@ -7,6 +7,7 @@ from prefect_training.errors import TrainingError, TransientError
 from prefect_training.jobs.backend import Backend
 from prefect_training.jobs.files import Files, Unwritable, not_shown_yet
 from prefect_training.jobs.identity import digest
+from prefect_training.jobs.narrator import first_few
 from prefect_training.jobs.records import Attempt, Record, Verdict, latest_attempts, write_off
 from prefect_training.jobs.run import Run
 from prefect_training.jobs.states import JobState
@@ -61,6 +62,16 @@ def _hidden_attempts(
             name = f"{latest[folder].number + 1 if folder in latest else 1}.attempt.json"
             if name in files.names(folder):
                 yield f"{folder}/{name}"
+
+
+def stop_run(backend: Backend, run: Run, run_id: str, sparing: Collection[str] = ()) -> list[str]:
+    """Stop a run's living jobs and clear up after its ended ones. Returns the names of the living."""
+    alive = living_jobs(backend, run_id, sparing)
+    if names := [attempt.job_name for attempt in alive]:
+        stop(backend, run, alive, first_few(names))
+    if recorded_jobs(backend.files, run_id):
+        backend.release()
+    return names
 
 
 def cancel(backend: Backend, run: Run, attempts: Sequence[Attempt]) -> None:

@@ -27,6 +27,7 @@ from prefect_training.slurm.settings import SlurmSettings
 from prefect_training.slurm.spares import has_spare_nodes
 from prefect_training.slurm.ssh import connection_to
 from prefect_training.slurm.ssh_files import SshFiles
+from prefect_training.slurm.strays import cancel_strays
 from prefect_training.slurm.submitting import Submitter
 from prefect_training.slurm.variables import name_ignored
 from prefect_training.slurm.watching import Watcher
@@ -172,6 +173,12 @@ class SlurmBackend(ShellBackend):
             self._watcher.expect(alive)
             self._submitter.cancel(alive)
             self._controller.expect_news()
+
+    def release(self) -> bool:
+        client = self._controller.client
+        for cluster in self._watcher.clusters or {""}:
+            cancel_strays(self.files, client, cluster, client.queue(cluster))
+        return False
 
     def withdraw(self, attempt: Attempt) -> bool:
         """Whoever is first makes the gate; the job's is empty. An older release's job leaves only events."""

@@ -31,11 +31,16 @@ def held_jobs(
 
 
 def cancel_strays(files: Files, client: Client, cluster: str, queue: Mapping[str, JobRow]) -> None:
-    """A claim never changes, so a job that it does not name can never run. Without a claim, the job may be
-    another process's submission in progress."""
+    """A claim never changes, so a job that it does not name can never run, and neither can one whose
+    attempt is cancelled. Any other may be another process's submission in progress."""
     found = held_jobs(files, queue, client, cluster)
     claims = Claim.read(files, [f"{prefix}slurm.json" for prefix in found.values()])
-    strays = [id for id, claim in zip(found, claims, strict=True) if claim and id not in claim.parts]
+    marks = files.read([f"{prefix}cancel" for prefix in found.values()]) if found else []
+    strays = [
+        id
+        for id, claim, mark in zip(found, claims, marks, strict=True)
+        if mark is not None or (claim and id not in claim.parts)
+    ]
     # Slurm requeues a job whose end it missed, and a caller may die before it cancels a failed launch.
     unlaunched = [id for id in found if queue[id].failed_to_launch]
     endings = FinalStatus.read(files, [f"{found[id]}end.json" for id in unlaunched])

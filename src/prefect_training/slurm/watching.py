@@ -89,6 +89,10 @@ class Watcher:
         self._pace = Pace()
         self._cache_seconds = max(settings.lost_after.total_seconds(), lagging.CACHE_SECONDS)
 
+    @property
+    def clusters(self) -> set[str]:
+        return {job.claim.cluster for job in self._watched.values()}
+
     def poll(self, attempts: Sequence[Attempt]) -> list[JobStatus | None]:
         keys = [attempt.path("") for attempt in attempts]
         new = {
