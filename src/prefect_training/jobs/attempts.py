@@ -44,7 +44,7 @@ class Attempts:
         self._backend = backend
         self._run = run
         self._published_fingerprints: set[str] = set()
-        self.nodes = AvoidedNodes()
+        self.nodes = AvoidedNodes(run)
 
     def current(self, works: Mapping[str, Work]) -> list[Tracked]:
         """For each identity the attempt to go on with: the one that is there, or a newly recorded one."""

@@ -6,13 +6,14 @@ before it, however many callers there are and whenever they crash.
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from prefect_training.errors import InvalidInput
 from prefect_training.jobs.backend import Backend, Submission
 from prefect_training.jobs.files import Files
 from prefect_training.jobs.records import Attempt, Record
 from prefect_training.jobs.states import JobStatus
+from prefect_training.jobs.work import Work
 
 _HOUR = 3600
 # Sums of floats that fit a cap exactly must not be refused.
@@ -201,6 +202,29 @@ class Purse:
     @property
     def _limit(self) -> float:
         return math.inf if self.cap is None else self.cap
+
+
+def is_billed(work: Work) -> bool:
+    """A training, or a search that has a cap."""
+    return hasattr(work, "max_cost") and bool(work is work.program or work.max_cost)
+
+
+def open_purse(backend: Backend, submissions: Sequence[Submission]) -> Purse | None:
+    """For trainings outside a search: in the first one's folder, and under the lowest of their caps."""
+    if not (billed := [at for at in submissions if is_billed(at.work)]):
+        return None
+    cap = min(filter(None, (getattr(at.work, "max_cost", None) for at in billed)), default=None)
+    if (work := billed[0].work) is not work.program:
+        raise InvalidInput(
+            f"max_cost: {backend.label}'s own tuning service cannot be held to a cap. "
+            "Leave it out, and bound the search with max_trials and resources.time_limit."
+        )
+    purse = Purse(backend, Spending(backend.files, billed[0].attempt.folder), cap)
+    for submission in billed:
+        purse.check(submission)
+    if any(map(purse.worst_case, billed)):
+        purse.spending.read()
+    return purse
 
 
 def _finite(amount: float) -> float:

@@ -1,6 +1,8 @@
-"""Noticing that a wait has gone on so long that a person should hear of it."""
+"""Waiting out trouble, and noticing when it has gone on so long that a person should hear of it."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 from prefect_training.errors import TransientError
@@ -9,6 +11,7 @@ from prefect_training.jobs.run import Run
 from prefect_training.jobs.states import JobState, JobStatus
 from prefect_training.jobs.units import format_seconds
 
+_LONGEST_BACKOFF_SECONDS = 30.0
 _PENDING_SECONDS, _OUTAGE_SECONDS = 3600, 600
 # How a status says that its scheduler does not answer, and that a chain is between two slots.
 _UNANSWERED, _BETWEEN_SLOTS = ". Still waiting.", "after slot "
@@ -59,3 +62,32 @@ class Stuck:
             self._since.pop(timer, None)
         elif (lasted := now - self._since.setdefault(timer, now)) >= patience:
             self.say(kind, f"Stuck for {format_seconds(lasted)}. {trouble}")
+
+
+class Backoff:
+    """Ever longer pauses between tries at something that is out of order, and one warning for each cause."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._stuck = run, Stuck(run)
+        self._pause, self._until, self._complaint = 0.0, -math.inf, ""
+
+    @property
+    def seconds_left(self) -> float:
+        return max(0.0, self._until - self._run.clock.seconds())
+
+    def start_over(self) -> None:
+        self._pause, self._until = 0.0, -math.inf
+
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        try:
+            yield
+            self._pause, self._complaint = 0.0, ""
+            self._stuck.met(None)
+        except TransientError as error:
+            self._stuck.met(error)
+            self._pause = min(max(1.0, self._pause * 2), _LONGEST_BACKOFF_SECONDS)
+            self._until = self._run.clock.seconds() + self._pause
+            if str(error) != self._complaint:
+                self._run.log.warning(f"{error} Still trying; the jobs are not affected.")
+                self._complaint = str(error)

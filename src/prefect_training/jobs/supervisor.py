@@ -6,65 +6,25 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Literal
 
-from prefect_training.errors import InvalidInput, TransientError
+from prefect_training.errors import InvalidInput
 from prefect_training.jobs import stopping
 from prefect_training.jobs.attempts import Attempts, first_attempt
 from prefect_training.jobs.backend import Backend, Submission
-from prefect_training.jobs.causes import last_error
 from prefect_training.jobs.failures import JobFailed, WaitTimedOut, explain
 from prefect_training.jobs.identity import identify
 from prefect_training.jobs.logs import quote_log
 from prefect_training.jobs.narrator import Narrator
-from prefect_training.jobs.nodes import hardware_fault, node_at_fault
+from prefect_training.jobs.nodes import diagnose
 from prefect_training.jobs.records import Attempt, Elsewhere, Verdict, Withdrawal, latest_attempts, write_off
 from prefect_training.jobs.run import Run, Suspending, Wait
 from prefect_training.jobs.secrets import redact
-from prefect_training.jobs.spending import Purse, Spending, format_money
+from prefect_training.jobs.spending import Purse, format_money, is_billed, open_purse
 from prefect_training.jobs.states import IN_DOUBT, JobResult, JobState, JobStatus
-from prefect_training.jobs.stuck import Stuck
+from prefect_training.jobs.stuck import Backoff, Stuck
 from prefect_training.jobs.tracked import JobHandle, Tracked
-from prefect_training.jobs.units import format_duration
 from prefect_training.jobs.work import Work
-from prefect_training.world.endings import HUNG_STATUS
-
-_LONGEST_BACKOFF_SECONDS = 30.0
-
-
-def _is_billed(work: Work) -> bool:
-    """A training, or a search that has a cap."""
-    return hasattr(work, "max_cost") and bool(work is work.program or work.max_cost)
-
-
-class _Backoff:
-    """Ever longer pauses between tries at something that is out of order, and one warning for each cause."""
-
-    def __init__(self, run: Run) -> None:
-        self._run, self._stuck = run, Stuck(run)
-        self._pause, self._until, self._complaint = 0.0, -math.inf, ""
-
-    @property
-    def seconds_left(self) -> float:
-        return max(0.0, self._until - self._run.clock.seconds())
-
-    def start_over(self) -> None:
-        self._pause, self._until = 0.0, -math.inf
-
-    @contextmanager
-    def trying(self) -> Iterator[None]:
-        try:
-            yield
-            self._pause, self._complaint = 0.0, ""
-            self._stuck.met(None)
-        except TransientError as error:
-            self._stuck.met(error)
-            self._pause = min(max(1.0, self._pause * 2), _LONGEST_BACKOFF_SECONDS)
-            self._until = self._run.clock.seconds() + self._pause
-            if str(error) != self._complaint:
-                self._run.log.warning(f"{error} Still trying; the jobs are not affected.")
-                self._complaint = str(error)
 
 
 class Supervisor:
@@ -88,15 +48,15 @@ class Supervisor:
         self._purse = purse
         self._attempts = Attempts(backend, run, is_useful, keeps_old_checkpoints)
         self.nodes = self._attempts.nodes
-        self._submitting, self._stuck = _Backoff(run), Stuck(run)
+        self._submitting, self._stuck = Backoff(run), Stuck(run)
         self._jobs: dict[str, Tracked] = {}
         self._narrator = Narrator(backend, run, self._jobs.values() if narrate else ())
 
     def plan(self, work: Work, identity: str = "") -> str:
         """What would be sent for a first attempt. Starts nothing."""
         submission = self.first_submission(work, identity)
-        cost = ""
-        if (purse := self._open_purse([submission])) and (worst := purse.worst_case(submission)):
+        cost, purse = "", self._purse or open_purse(self.backend, [submission])
+        if purse and (worst := purse.worst_case(submission)):
             once = f"at most {format_money(worst)} for one attempt, and " * (purse.cap is not None)
             cost = f"Cost: {once}{purse.forecast(worst)}.\n\n"
         words = self.backend.arguments(submission)
@@ -129,7 +89,8 @@ class Supervisor:
                 raise InvalidInput(f"Two jobs named {work.name!r} differ only in base_dir. Name them apart.")
         new = {key: work for key, work in zip(identities, works, strict=True) if key not in self._jobs}
         if not self._purse:
-            self._open_purse([self.first_submission(w, key) for key, w in new.items() if _is_billed(w)])
+            billed = [self.first_submission(work, key) for key, work in new.items() if is_billed(work)]
+            self._purse = open_purse(self.backend, billed)
         for job in self._attempts.current(new):
             job.max_parallel = max_parallel
             self._jobs[job.attempt.identity] = job
@@ -145,7 +106,7 @@ class Supervisor:
         if not latest:
             raise InvalidInput(f"{handle} is not on this compute. Pass the block that it was submitted to.")
         job = self._jobs.setdefault(handle.attempt.identity, Tracked(handle.work, latest[folder]))
-        self._open_purse([job.submission])
+        self._purse = self._purse or open_purse(self.backend, [job.submission])
         self.run.attend(self.backend.files, [job.attempt])
         return job
 
@@ -170,7 +131,7 @@ class Supervisor:
 
         If it `only_waits`, the work goes on without `step`, and so the run may give up its process.
         """
-        clock, backoff = self.run.clock, _Backoff(self.run)
+        clock, backoff = self.run.clock, Backoff(self.run)
         now = clock.now().timestamp()
         first = self.run.notes.as_before(f"wait {sorted(self._jobs)}", now) if only_waits else now
         began = clock.seconds() - (now - first)
@@ -213,7 +174,7 @@ class Supervisor:
         if self._purse and self._purse.spending.open:
             self._purse.settle({job.attempt.job_name: job.status for job in self._unfinished()})
         ended = {
-            job: self._diagnose(job, job.status)
+            job: diagnose(self.backend, self.nodes, job, job.status)
             for job in self._unfinished()
             if job.status and job.status.state.ended
         }
@@ -257,13 +218,6 @@ class Supervisor:
         )
         job.withdrawal = wish if self.backend.withdraw(job.attempt) else None
         return bool(job.withdrawal)
-
-    def exclude(self, node: str, evidence: str) -> None:
-        if node not in self.nodes.bad:
-            self.nodes.bad.add(node)
-            self.run.log.warning(
-                f"The node {node} is broken: {evidence}. It is left out from now on. Tell the admins."
-            )
 
     def cancel(self, jobs: Iterable[Tracked]) -> None:
         """Ask the jobs to stop, without waiting until they have."""
@@ -333,24 +287,6 @@ class Supervisor:
         (wish,) = Withdrawal.read(self.backend.files, [job.attempt.path("withdrawal.json")])
         return wish if wish and self.backend.withdraw(job.attempt) else None
 
-    def _open_purse(self, submissions: Sequence[Submission]) -> Purse | None:
-        """Unless there is one. Here, so that no way to start a job can pass over its cap."""
-        if self._purse or not (billed := [at for at in submissions if _is_billed(at.work)]):
-            return None
-        cap = min(filter(None, (getattr(at.work, "max_cost", None) for at in billed)), default=None)
-        if (work := billed[0].work) is not work.program:
-            raise InvalidInput(
-                f"max_cost: {self.backend.label}'s own tuning service cannot be held to a cap. "
-                "Leave it out, and bound the search with max_trials and resources.time_limit."
-            )
-        purse = Purse(self.backend, Spending(self.backend.files, billed[0].attempt.folder), cap)
-        for submission in billed:
-            purse.check(submission)
-        if any(map(purse.worst_case, billed)):
-            purse.spending.read()
-        self._purse = purse
-        return purse
-
     def _refresh_within_the_cap(self) -> bool:
         """Jobs that are under way are seen to their end before the cap's is reported."""
         is_done, left = self.refresh(), self._unfinished()
@@ -375,28 +311,6 @@ class Supervisor:
         except InvalidInput:
             self.write_off(self._poll(jobs), "refused")
             raise
-
-    def _diagnose(self, job: Tracked, status: JobStatus) -> JobStatus:
-        """A back end sees only an exit status, behind which may be a hang or broken hardware."""
-        program = job.work.program
-        if status.state is JobState.NODE_FAILED:
-            job.leaves = node_at_fault(status, b"")
-        if status.state is not JobState.FAILED or job.is_cancelled:
-            return status
-        if program.retry.silence and status.exit_code == HUNG_STATUS:
-            reason = f"no output and no new checkpoint for {format_duration(program.retry.silence)}"
-            return replace(status, state=JobState.HUNG, reason=reason)
-        if self.backend.keeps_its_nodes and not status.node:
-            return status
-        tail = self.backend.log_tail(job.attempt)
-        if not hardware_fault(error := last_error(tail, program.env)):
-            return status
-        if node := node_at_fault(status, tail):
-            if not self.backend.can_avoid(job.work, {node, *self.nodes.bad}):
-                return status
-            job.leaves = node
-            self.exclude(node, f"{job.title(self.backend.label)} ended there with {error!r}")
-        return replace(status, state=JobState.NODE_FAILED, reason=error)
 
     def _explain(self, job: Tracked, status: JobStatus) -> str:
         program = job.work.program

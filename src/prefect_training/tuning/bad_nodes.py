@@ -54,7 +54,7 @@ class BadNodes:
             self._passed_elsewhere[node].add(number)
         self._saved = set(self._ledger.marks("excluded"))
         for node in self._saved:
-            self._supervisor.exclude(node, "this search found so earlier")
+            self._nodes.exclude(node, "this search found so earlier")
 
     def save(self) -> None:
         for node in self._nodes.bad - self._saved:
@@ -138,7 +138,7 @@ class BadNodes:
             _PASSES_FOR_A_COMMON_ERROR if self._has_only_common_errors(node) else _PASSES_TO_EXCLUDE
         ):
             numbers = f"{', '.join(passed[:-1])} and {passed[-1]}"
-            self._supervisor.exclude(node, f"trials {numbers} failed there and passed elsewhere")
+            self._nodes.exclude(node, f"trials {numbers} failed there and passed elsewhere")
 
     def _has_only_common_errors(self, node: str) -> bool:
         """Two nodes that have never worked may well be broken in the same way."""
