@@ -4,7 +4,7 @@ import pytest
 
 from prefect_training import Training, Tuning
 from prefect_training.jobs.run import Run
-from tests.support.aws.instances import Outcome
+from tests.support.aws.instances import Outcome, write_log
 
 
 @pytest.fixture
@@ -41,6 +41,19 @@ def search(script):
 def scripted(aws):
     """Jobs end at once, with x as their score, and no toolkit runs."""
     aws.sagemaker.play = lambda job: Outcome({"score": json.loads(job["HyperParameters"].get("x", "1"))})
+    return aws
+
+
+@pytest.fixture
+def cloud(aws):
+    """Jobs print x as their score and end at once, billed for 10 s. No toolkit runs."""
+
+    def play(job):
+        x = json.loads(job["HyperParameters"].get("x", "1"))
+        write_log(aws, f"{job['TrainingJobName']}/algo-1-1", [f"score={x}", f"size={-x}"])
+        return Outcome({"score": x})
+
+    aws.sagemaker.play = play
     return aws
 
 

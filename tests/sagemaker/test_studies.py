@@ -12,25 +12,12 @@ from prefect_training import InvalidInput, Training, TuningFailed
 from prefect_training.blocks import LocalMachine
 from prefect_training.jobs.run import Run
 from prefect_training.training.model import Model, download
-from tests.support.aws.instances import Outcome, write_log
+from tests.support.aws.instances import Outcome
 from tests.support.contract import execution
 from tests.support.processes import eventually
 
 FIRST = {"first": [{"x": 0.5}]}
 HOUR = {"resources": {"time_limit": "48m"}}
-
-
-@pytest.fixture
-def cloud(aws):
-    """Jobs print x as their score and end at once, billed for 10 s. No toolkit runs."""
-
-    def play(job):
-        x = json.loads(job["HyperParameters"].get("x", "1"))
-        write_log(aws, f"{job['TrainingJobName']}/algo-1-1", [f"score={x}", f"size={-x}"])
-        return Outcome({"score": x})
-
-    aws.sagemaker.play = play
-    return aws
 
 
 def jobs_of(aws):

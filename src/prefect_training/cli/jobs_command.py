@@ -132,6 +132,8 @@ def cancel(*jobs: str, compute: str | None = None, key: str | None = None, run: 
     stopping.cancel(backend, Run(key or ""), list(alive))
     for attempt in alive:
         print(f"Cancelled {attempt.job_name}.")
+    if not jobs:
+        backend.release()
 
 
 def _has_ended(status: JobStatus | None) -> bool:

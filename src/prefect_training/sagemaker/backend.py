@@ -26,7 +26,6 @@ from prefect_training.sagemaker.definition import (
     fallback_of,
     hyperparameters,
     is_study_trial,
-    keep_alive,
     machine_for,
     shared_fields,
 )
@@ -165,7 +164,7 @@ class SageMakerBackend(Backend):
         if not isinstance(training := submission.work, Training):
             return None
         limit = (training.resources.time_limit or DEFAULT_TIME_LIMIT).total_seconds()
-        return limit + self.seconds_to_stop + keep_alive(self.aws.settings, training, submission.attempt)
+        return limit + self.seconds_to_stop + self._keep_alive(training)
 
     def billed_seconds(self, attempt: Attempt, status: JobStatus) -> float | None:
         job = self.last_reply(attempt) or {}
@@ -287,6 +286,11 @@ class SageMakerBackend(Backend):
             self._upload(definition)
         return request
 
+    def _keep_alive(self, training: Training) -> int:
+        """Only a study has a next job for the instances, and AWS keeps no spot instance warm."""
+        is_wanted = self.serves_a_study and training.trial.sampled and not self.aws.settings.spot
+        return self.aws.settings.keep_alive_seconds if is_wanted else 0
+
     def _last_bill(self, attempt: Attempt) -> Json | None:
         seen = self._tracker.seen(attempt)
         return seen if seen and not prices.is_warm(seen) else self._tracker.describe(attempt)
@@ -331,6 +335,8 @@ class SageMakerBackend(Backend):
                 definition = self._define(work.program, attempt)
                 request = {"HyperParameters": hyperparameters(aws, definition)}
                 request |= shared_fields(aws.settings, definition, attempt)
+                if seconds := self._keep_alive(definition.training):
+                    request["ResourceConfig"]["KeepAlivePeriodInSeconds"] = seconds
         operation = f"Create{jobs.field}"
         request = checked(aws, operation, request | {f"{jobs.field}Name": names.job_name(attempt)})
         # A raw request's own tags win over the block's.

@@ -71,11 +71,6 @@ def machine_for(
     return choose_machine(chosen, resources, copied)
 
 
-def keep_alive(settings: Settings, training: Training, attempt: Attempt) -> int:
-    """Only a study has a next job for the instances, and AWS keeps no spot instance warm."""
-    return settings.keep_alive_seconds if is_study_trial(training, attempt) and not settings.spot else 0
-
-
 @dataclass(frozen=True)
 class Definition:
     """A training with its machine, image, code and data decided."""
@@ -214,7 +209,6 @@ def shared_fields(settings: Settings, definition: Definition, attempt: Attempt) 
             InstanceCount=definition.resources.node_count,
             VolumeSizeInGB=definition.machine.volume_gb,
             VolumeKmsKeyId=settings.volume_kms_key_id,
-            KeepAlivePeriodInSeconds=keep_alive(settings, definition.training, attempt) or None,
         ),
         StoppingCondition=given(
             MaxRuntimeInSeconds=seconds(definition.time_limit),

@@ -10,7 +10,6 @@ from prefect_training.jobs.checkouts import as_first_begun
 from prefect_training.jobs.identity import identify, label
 from prefect_training.jobs.records import Attempt, latest_attempts
 from prefect_training.jobs.run import Run
-from prefect_training.jobs.spending import Purse
 from prefect_training.sagemaker.backend import SageMakerBackend
 from prefect_training.sagemaker.s3 import S3Files
 from prefect_training.tuning.description import Tuning
@@ -22,8 +21,6 @@ from prefect_training.tuning.stored import StoredSearch
 
 _SECONDS_BETWEEN_SIGNS = 10
 _SIGN_LASTS_SECONDS = 30
-# Earlier ones' pools have long been reused, and each look costs a call.
-_LAST_TRIALS = 50
 
 
 def beyond_the_service(tuning: Tuning) -> list[str]:
@@ -120,16 +117,6 @@ class StoredStudy(StoredSearch):
     def is_locked(self) -> bool:
         files = cast(S3Files, self.backend.files)
         return files.flag_age(_sign(files, self.id)) < _SIGN_LASTS_SECONDS
-
-    def cancel(self) -> list[Attempt]:
-        stopped = super().cancel()
-        # A driver that died has left its last trials' machines warm, and their bills open.
-        told = [at.attempt for at in self.ledger.told().values() if not at.trial.learned_from]
-        self.ledger.spending.read()
-        self.backend.poll([*told[-_LAST_TRIALS:], *(at.attempt for at in self.ledger.spending.open.values())])
-        self.backend.release()
-        Purse(self.backend, self.ledger.spending, None).settle({})
-        return stopped
 
 
 def _is_under_way(backend: SageMakerBackend, ledger: Ledger, run: Run) -> bool:

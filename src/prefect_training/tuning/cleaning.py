@@ -1,7 +1,7 @@
 """What a search's trials leave behind and nobody needs, and deleting it."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from itertools import product
 from typing import NamedTuple
@@ -36,7 +36,7 @@ class Cleaning(NamedTuple):
 
 def plan_cleaning(search: StoredSearch) -> Cleaning:
     with _at_rest(search):
-        return _plan(search)
+        return _plan(search, search.run.log.warning)
 
 
 def clean(search: StoredSearch, agreed: Collection[Leftover]) -> list[Leftover]:
@@ -60,7 +60,7 @@ def _at_rest(search: StoredSearch) -> Iterator[None]:
         yield
 
 
-def _plan(search: StoredSearch) -> Cleaning:
+def _plan(search: StoredSearch, warn: Callable[[str], None] = lambda words: None) -> Cleaning:
     """A trial that is not told keeps everything: it may resume from its checkpoint, or turn out best."""
     ledger = search.ledger
     result, wanted = ledger.result(), _models_of_heirs(ledger)
@@ -82,12 +82,15 @@ def _plan(search: StoredSearch) -> Cleaning:
             )
             found[files] += [(attempt.path(suffix), kind, number) for suffix, kind in _KINDS.items()]
             found[files].append((attempt.checkpoints, "checkpoints", number))
-    leftovers = [
-        Leftover(*at, size=size, files=files)
-        for files, there in found.items()
-        for at, size in zip(there, files.sizes([location for location, *_ in there]), strict=True)
-        if size is not None
-    ]
+    leftovers = []
+    for files, there in found.items():
+        try:
+            sized = zip(there, files.sizes([location for location, *_ in there]), strict=True)
+            leftovers += [Leftover(*at, size=size, files=files) for at, size in sized if size is not None]
+        except InvalidInput as refusal:
+            if files is ledger.files:
+                raise
+            warn(f"The trials that moved keep their files. {refusal}")
     return Cleaning(leftovers, sorted(kept))
 
 

@@ -86,13 +86,15 @@ def _frozen(trial: Trial, result: TuningResult, history: Sequence[float]) -> Fro
     steps = {step: at for step, at in enumerate(history, 1) if math.isfinite(at)} or trial.curve
     facts = {"trial": trial.number, "state": trial.state, "job_id": trial.job_id, "log": trial.log}
     facts |= {"model": trial.model, "error": trial.fault, "learned_from": trial.learned_from}
+    # A metric may well be called "cost".
+    bill = {name: at for name, at in {"compute": trial.compute, "cost": trial.cost}.items() if at}
     frozen = optuna.trial.create_trial(
         state=state,
         values=known if known == values and state in (TrialState.COMPLETE, TrialState.PRUNED) else None,
         params={name: _as_choice(at, distributions[name]) for name, at in trial.params.items()},
         distributions=distributions,
         intermediate_values=steps,
-        user_attrs=trial.metrics | {name: at for name, at in facts.items() if at != ""},
+        user_attrs=bill | trial.metrics | {name: at for name, at in facts.items() if at != ""},
         system_attrs={_MARK: digest(trial.model_dump(mode="json"))},
     )
     if trial.started:

@@ -13,7 +13,7 @@ from prefect_training.jobs.backend import Backend
 from prefect_training.jobs.files import Files
 from prefect_training.jobs.records import Attempt, read_verdicts
 from prefect_training.jobs.run import Run
-from prefect_training.jobs.spending import Purse
+from prefect_training.jobs.spending import Bill, Purse, Spending
 from prefect_training.jobs.states import JobState, JobStatus
 from prefect_training.training.description import Training
 from prefect_training.training.metric_reader import MetricReader
@@ -29,6 +29,8 @@ SearchState = Literal["running", "waiting with no driver", "finished", "stopped"
 
 # A driver looks for the stop mark every few seconds, and then stays a little to see its trials stop.
 _STOP_WAIT_SECONDS = 60
+# Earlier ones' warm pools have long been reused, and each look costs a call.
+_LAST_TRIALS = 50
 _ENDINGS: dict[JobState, State] = {JobState.COMPLETED: "completed", JobState.CANCELLED: "stopped"}
 
 
@@ -51,12 +53,20 @@ class Standing:
         return max(ends, default=None)
 
 
+class _Reckoned(Spending):
+    """For those who only look: it works out the bills that no driver has recorded, and writes none."""
+
+    def settle(self, number: int, cost: float) -> None:
+        self._close(number, Bill(cost=cost))
+
+
 class StoredSearch:
     """One that our Study drives. A compute with a tuning service of its own has a subclass."""
 
     def __init__(self, backend: Backend, id: str, key: str, run: Run) -> None:
         self.backend, self.id, self.key, self.run = backend, id, key, run
         self.ledger = Ledger(backend.files, id)
+        self.ledger.spending = _Reckoned(backend.files, self.ledger.folder)
         self.drivers = Drivers(backend, self.ledger, run)
         self._readers: dict[Attempt, MetricReader] = {}
 
@@ -86,6 +96,8 @@ class StoredSearch:
         driver = next(iter(self.drivers.living().values()), None)
         is_driven = bool(driver) or self.is_locked()
         entries = self.ledger.entries()
+        if not is_driven:
+            self._settle(self.ledger.spending)
         result = self.ledger.result(entries)
         attempts = self._untold(entries)
         statuses = self._poll(list(attempts.values()))
@@ -158,8 +170,7 @@ class StoredSearch:
             stopping.cancel(self.backend, canceller, [attempt for attempt in alive if attempt not in stopped])
             stopped |= dict.fromkeys(alive)
             if not (is_driven or alive) or (clock.seconds() > deadline and not is_driven):
-                self.ledger.spending.read()
-                Purse(self.backend, self.ledger.spending, None).settle({})
+                self._release()
                 return list(stopped)
             if clock.seconds() > deadline:
                 raise TrainingError(
@@ -176,6 +187,20 @@ class StoredSearch:
                     return False
             self.run.sleep(pause)
         return True
+
+    def _release(self) -> None:
+        """A driver that died has left its last trials' machines warm, and their bills open."""
+        self._settle(spending := Spending(self.backend.files, self.ledger.folder))
+        told = [at.attempt for at in self.ledger.told().values() if not at.trial.learned_from]
+        self._poll([at for at in told if not self.backend.holding(at)[0].keeps_its_nodes][-_LAST_TRIALS:])
+        if self.backend.release():
+            self._settle(spending)
+
+    def _settle(self, spending: Spending) -> None:
+        spending.read()
+        attempts = [charge.attempt for charge in spending.open.values()]
+        statuses = {at.job_name: status for at, status in zip(attempts, self._poll(attempts), strict=True)}
+        Purse(self.backend, spending, None).settle(statuses)
 
     def _untold(self, entries: Sequence[TrialRecords]) -> dict[int, Attempt]:
         return trial_attempts(self.ledger, [n for n, entry in enumerate(entries) if not entry.told], self.key)
@@ -242,4 +267,5 @@ class StoredSearch:
             steps=len(history) if reads else None,
             curve=curve_of(history),
             compute=(attempt.elsewhere or self.backend).name,
+            cost=self.ledger.spending.by_job.get(attempt.identity, 0),
         )
