@@ -23,6 +23,16 @@ class Submission:
     work: Work
 
 
+@dataclass(frozen=True)
+class Groundwork:
+    """A paid job that must complete before another can start, such as the one that builds its environment."""
+
+    # Its first attempt, by which it is priced.
+    submission: Submission
+    # Runs it. Each attempt goes to the second argument, which pays or raises, before it is submitted.
+    do: Callable[[Run, Callable[[Submission], None]], None]
+
+
 class Backend(ABC):
     """One instance serves one task call, so it may remember a source snapshot for that long.
 
@@ -92,6 +102,10 @@ class Backend(ABC):
     def usage(self, attempts: Sequence[Attempt]) -> dict[str, float]:
         """Its own figures for attempts that have ended, by the name shown in a search's report."""
         return {}
+
+    def groundwork(self, submission: Submission) -> Groundwork | None:
+        """What `prepare` would be billed for, if anything. Writes nothing."""
+        return None
 
     def prepare(self, work: Work, run: Run) -> None:  # noqa: B027
         """Build what the work needs before it is submitted, such as its environment, unless that is there."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from prefect_training.jobs.backend import Backend, Submission
+from prefect_training.jobs.backend import Backend, Groundwork, Submission
 from prefect_training.jobs.fingerprint import Fingerprint
 from prefect_training.jobs.records import Attempt, Elsewhere, Withdrawal, job_folder
 from prefect_training.jobs.resources import Resources
@@ -91,6 +91,18 @@ class Routed(Backend):
     def most_seconds(self, submission: Submission) -> float | None:
         backend, there = self._planned(submission)
         return backend.most_seconds(there)
+
+    def groundwork(self, submission: Submission) -> Groundwork | None:
+        if not (elsewhere := submission.attempt.elsewhere):
+            return self.first.groundwork(submission)
+        backend, there = self._planned(submission)
+        if not (self._given(submission.attempt) and (found := backend.groundwork(there))):
+            return None
+
+        def moved(own: Submission) -> Submission:
+            return Submission(own.attempt.model_copy(update={"elsewhere": elsewhere}), own.work)
+
+        return Groundwork(moved(found.submission), lambda run, pay: found.do(run, lambda at: pay(moved(at))))
 
     def prepare(self, work: Work, run: Run) -> None:
         self._run = run
