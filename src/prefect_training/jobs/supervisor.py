@@ -146,7 +146,8 @@ class Supervisor:
                 if (left := deadline - clock.seconds()) <= 0:
                     return False
                 # Watching thousands of jobs must not take the processor from them.
-                busy = min(4 * (time.thread_time() - started), 0.25)
+                under_way = sum(bool(job.status) for job in self._unfinished())
+                busy = max(min(4 * (time.thread_time() - started), 0.25), min(under_way / 1000, 5))
                 self.run.only_waits(Wait(clock.seconds() - began, left) if settled else None)
                 self.run.sleep(min(max(self.backend.poll_interval, backoff.seconds_left, busy), left))
         finally:
