@@ -8,6 +8,7 @@ import pytest
 
 from prefect_training import InvalidInput, Job, JobState, Training, TransientError, Tuning, TuningFailed
 from prefect_training.jobs.run import Run
+from prefect_training.jobs.states import JobStatus
 from prefect_training.jobs.stopping import living_jobs, record_jobs, stop_run
 from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.slurm.ledger import Claim
@@ -125,6 +126,23 @@ def test_a_cancel_does_not_pass_over_a_job_that_a_cache_hides(hidden):
     with pytest.raises(TransientError, match="does not see it yet"):
         living_jobs(backend, "ours")
     assert [attempt.number for attempt in living_jobs(site.backend(), "ours")] == [2]
+
+
+def test_a_cancel_reaches_the_attempt_after_one_that_only_seemed_alive():
+    endings = {1: JobState.PREEMPTED, 2: JobState.COMPLETED}
+    site = Site(lambda submission: Course(HOUR, ending=endings[submission.attempt.number]))
+    start(site, "ours", "fit", timeout=1.5 * HOUR)
+    backend = site.backend()
+    read, poll = backend.files.read, backend.poll
+    backend.files.read = lambda paths: read([at.replace("2.attempt", "absent") for at in paths])
+
+    def poll_stale_once(attempts):
+        backend.files.read, backend.poll = read, poll
+        return [JobStatus("0", JobState.RUNNING)]
+
+    backend.poll = poll_stale_once
+    stop_run(backend, site.run(), "ours")
+    assert site.alive == []
 
 
 def test_a_cancel_passes_over_a_job_whose_folder_was_deleted():

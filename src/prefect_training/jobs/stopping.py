@@ -69,6 +69,11 @@ def stop_run(backend: Backend, run: Run, run_id: str, sparing: Collection[str] =
     alive = living_jobs(backend, run_id, sparing)
     if names := [attempt.job_name for attempt in alive]:
         stop(backend, run, alive, first_few(names))
+        # A cache may have shown an attempt as alive whose job had gone on to the next.
+        numbers = {attempt.folder: attempt.number for attempt in alive}
+        again = living_jobs(backend, run_id, sparing)
+        if later := [at for at in again if at.number > numbers.get(at.folder, at.number)]:
+            stop(backend, run, later, first_few([attempt.job_name for attempt in later]))
     if recorded_jobs(backend.files, run_id):
         backend.release()
     return names
