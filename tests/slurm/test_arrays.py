@@ -92,6 +92,17 @@ def test_more_jobs_than_the_submit_limit_go_in_by_turns(slurm, counter, tmp_path
     assert counter.runs(chain.name) == 1
 
 
+def test_the_throttle_holds_while_jobs_go_in_by_turns(slurm, counter, tmp_path):
+    slurm.run("sacctmgr", "-i", "add", "account", "turns")
+    slurm.run("sacctmgr", "-i", "add", "user", "root", "account=turns", "MaxSubmitJobs=4")
+    eventually(lambda: "Account=turns UserName=root" in slurm.run("scontrol", "show", "assoc_mgr"))
+    jobs = [counter.job("echo 1 >>load; sleep 0.3; echo -1 >>load", name=f"turn-{n}") for n in range(18)]
+    run(backend_in(tmp_path, account="turns"), *jobs, max_parallel=2)
+    changes = list(map(int, (counter.folder / "load").read_text().split()))
+    assert len(changes) == 36
+    assert max(sum(changes[:end]) for end in range(36)) <= 2
+
+
 def test_success_needs_no_call_and_many_waiters_share_each_call(slurm, counter, shims, tmp_path):
     backend = backend_in(tmp_path, poll_interval="1h")
     with ThreadPoolExecutor(8) as pool:

@@ -6,9 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from prefect_training import Training, Tuning
+from prefect_training import Job, Training, Tuning
 from prefect_training.jobs.run import Run
-from prefect_training.slurm import pace, poller
+from prefect_training.jobs.supervisor import Supervisor
+from prefect_training.slurm import judging, pace, poller
 from prefect_training.slurm.backend import SlurmBackend
 from prefect_training.slurm.client import Client, SubmitLimit
 from prefect_training.slurm.ledger import Claim
@@ -129,3 +130,42 @@ def test_a_waiting_search_makes_under_five_file_operations_a_second(
     # No log is further behind than one round of all the files takes.
     steps = sorted(trial.steps for trial in shown[-1].running) if room else []
     assert all(count > 120 - 10 - trials * 2 / 3 for count in steps[-room:])
+
+
+def supervisor_of(count, clock, folder, max_parallel=None):
+    supervisor = Supervisor(SlurmBackend(SlurmSettings(work_dir=folder)), Run("scope", clock=clock))
+    jobs = supervisor.attach([Job(name=f"n{n}", command=["true"]) for n in range(count)], (), max_parallel)
+    supervisor.refresh()
+    return supervisor, jobs
+
+
+def test_a_long_queue_is_asked_for_less_often_until_it_is_cancelled(clock, monkeypatch, tmp_path):
+    monkeypatch.setattr("prefect_training.slurm.watching._ROWS_A_SECOND", 2)
+    cluster = Cluster(0, 40, monkeypatch)
+    supervisor, jobs = supervisor_of(40, clock, tmp_path)
+    supervisor.repeat(supervisor.refresh, 70)
+    assert cluster.questions == 4
+    supervisor.cancel(jobs)
+    cluster.questions = 0
+    supervisor.repeat(supervisor.refresh, 12)
+    assert cluster.questions == 3
+
+
+@pytest.mark.parametrize("max_parallel", [None, 2])
+def test_room_for_a_few_more_jobs_costs_no_look_at_all_that_wait(clock, monkeypatch, tmp_path, max_parallel):
+    cluster = Cluster(0, 5, monkeypatch)
+    supervisor, jobs = supervisor_of(200, clock, tmp_path, max_parallel)
+    filer, cluster.limit = Filer(tmp_path, monkeypatch), 8
+    supervisor.repeat(supervisor.refresh, 1.5)
+    assert sum(bool(job.status) for job in jobs) == 8
+    assert len({path for _, path in filer.calls if path.endswith("/1.sh")}) == 11
+
+
+def test_elements_that_left_their_array_are_judged_without_a_search_each(monkeypatch):
+    queue = {f"7_{n}": JobRow("ours", "COMPLETED") for n in range(1, 101)} | {
+        "7_999": JobRow("ours", "PENDING")
+    }
+    snapshot, compared = poller.Snapshot(0, queue), []
+    monkeypatch.setattr(Claim, "owns", lambda claim, row: not compared.append(row))
+    states = {judging.judge(Claim(job_id=f"7_{n}"), [], snapshot).state for n in range(101, 201)}
+    assert (states, len(compared)) == ({"cancelled"}, 100)

@@ -130,13 +130,14 @@ class SlurmBackend(ShellBackend):
         return super().launch(Submission(submission.attempt, _with_all_gpus(submission.work.program)))
 
     def submit(self, submissions: Sequence[Submission], max_parallel: int | None = None) -> None:
-        if self._is_limited and _MANY_JOBS < len(submissions) <= (max_parallel or len(submissions)):
-            # One job finds out whether there is room, since a try reads files of each.
-            self._submit(submissions[:1], max_parallel)
-            submissions = submissions[1:]
-        self._submit(submissions, max_parallel)
+        # A try reads files of each job, so after a refusal ever more of them find out how much room there is.
+        count = 1 if self._is_limited else len(submissions)
+        while submissions:
+            count = count if len(submissions) > _MANY_JOBS else len(submissions)
+            some, submissions, count = submissions[:count], submissions[count:], count * _MANY_JOBS
+            self._submit(some, max_parallel, len(submissions))
 
-    def _submit(self, submissions: Sequence[Submission], max_parallel: int | None) -> None:
+    def _submit(self, submissions: Sequence[Submission], max_parallel: int | None, to_come: int) -> None:
         self.stage(submissions)
         requests = {
             s.attempt: self._request(s.work.program, s.attempt.retried).avoiding(s.attempt.avoids)
@@ -145,7 +146,7 @@ class SlurmBackend(ShellBackend):
         scripts = {s.attempt: os.fsencode(self._script(s, requests[s.attempt])) for s in submissions}
         self._watcher.expect([*requests])
         try:
-            self._submitter.submit(requests, scripts, max_parallel)
+            self._submitter.submit(requests, scripts, max_parallel, to_come)
             self._is_limited = False
         except SubmitLimit as refusal:
             self._is_limited = True

@@ -159,9 +159,8 @@ def _why_it_cannot_start(claim: Claim, active: Sequence[JobRow]) -> str:
 def _state_without_slurm(claim: Claim, events: Sequence[Event], snapshot: Snapshot) -> JobState:
     if not events:
         # An element that is cancelled while it waits drops out of its array without a trace.
-        array = f"{base_id(claim.job_id)}_"
-        waiting = (id for id, row in snapshot.queue.items() if claim.owns(row) and not row.state.ended)
-        return JobState.CANCELLED if any(id.startswith(array) for id in waiting) else JobState.LOST
+        others = snapshot.living_arrays.get(base_id(claim.job_id), [])
+        return JobState.CANCELLED if any(map(claim.owns, others)) else JobState.LOST
     last = events[-1]
     if last.kind == "stopped":
         warned = any(event.kind == "warned" and event.part == last.part for event in events)

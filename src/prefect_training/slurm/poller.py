@@ -5,13 +5,13 @@ import threading
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 
 from prefect_training.errors import TrainingError
 from prefect_training.slurm.client import Client
 from prefect_training.slurm.replies import PROLOG_ERROR, JobRow, base_id
 
-_LONGEST_PAUSE_SECONDS = 60.0
+LONGEST_PAUSE_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,15 @@ class Snapshot:
     hidden_users: frozenset[str] = frozenset()
     # The work folders whose stray jobs someone has cancelled on the strength of this snapshot.
     swept: set[str] = field(default_factory=set)
+
+    @cached_property
+    def living_arrays(self) -> dict[str, list[JobRow]]:
+        """By an array's id, its elements that have not ended."""
+        arrays: dict[str, list[JobRow]] = {}
+        for id, row in self.queue.items():
+            if "_" in id and not row.state.ended:
+                arrays.setdefault(base_id(id), []).append(row)
+        return arrays
 
 
 class Poller:
@@ -62,7 +71,7 @@ class Poller:
     def pause(self, floor: float) -> float:
         """A fifth of the time for which nothing has happened, and doubling while there is no answer."""
         quiet = (time.monotonic() - self._last_news) / 5
-        return max(floor, min(max(quiet, floor * 2 ** min(self._failures, 2)), _LONGEST_PAUSE_SECONDS))
+        return max(floor, min(max(quiet, floor * 2 ** min(self._failures, 2)), LONGEST_PAUSE_SECONDS))
 
     def _look_into_launches(self, queue: dict[str, JobRow], followed: Collection[str]) -> None:
         """When a prolog fails, Slurm requeues the job without its node, or cancels it without a reason."""

@@ -37,8 +37,13 @@ class Submitter:
         self._in_doubt: dict[Attempt, list[str]] = {}
 
     def submit(
-        self, requests: Mapping[Attempt, Request], scripts: Mapping[Attempt, bytes], max_parallel: int | None
+        self,
+        requests: Mapping[Attempt, Request],
+        scripts: Mapping[Attempt, bytes],
+        max_parallel: int | None,
+        to_come: int = 0,
     ) -> None:
+        """`to_come` counts the attempts that will follow under the same `max_parallel`."""
         tried_before = ledger.having(self._files, requests, "sh")
         if new := [attempt for attempt in requests if attempt not in tried_before]:
             # A network file system that is asked for a log before it exists denies it for a minute.
@@ -50,11 +55,12 @@ class Submitter:
         for attempt, request in requests.items():
             if attempt not in claims:
                 alike[request if request.fits_an_array else attempt].append(attempt)
-        if max_parallel and len(requests) > max_parallel and not self._lanes:
+        if max_parallel and len(requests) + to_come > max_parallel and not self._lanes:
             self._lanes.extend([""] * max_parallel)
         for sent, attempts in enumerate(alike.values()):
-            claims |= self._send_all(attempts, requests[attempts[0]], rivals=len(alike) - sent)
-        self._lanes.clear()
+            claims |= self._send_all(attempts, requests[attempts[0]], rivals=len(alike) - sent + to_come)
+        if not to_come:
+            self._lanes.clear()
         if tried_before:
             # The controller has answered a later sbatch, so by now it has dealt with any earlier one.
             with suppress(TransientError):

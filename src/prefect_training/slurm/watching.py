@@ -18,12 +18,14 @@ from prefect_training.slurm import judging, lagging, ledger
 from prefect_training.slurm.controller import Controller
 from prefect_training.slurm.ledger import Claim, Event, FinalStatus
 from prefect_training.slurm.pace import Pace
-from prefect_training.slurm.poller import Snapshot
+from prefect_training.slurm.poller import LONGEST_PAUSE_SECONDS, Snapshot
 from prefect_training.slurm.settings import SlurmSettings
 from prefect_training.slurm.strays import cancel_strays
 
 # A job that has not started is looked at this much as often as one that runs.
 _WAITING_WEIGHT = 0.1
+# Each job is a line of the controller's answer, so with thousands it is asked less often.
+_ROWS_A_SECOND = 200
 _LOG_TAIL_BYTES = 4096
 _OWN_WAITS = ("JobArrayTaskLimit", "Dependency ")
 
@@ -42,6 +44,7 @@ class _Watched:
     judged: float | None = None
     doubted: float | None = None
     log_is_followed: bool = False
+    is_being_cancelled: bool = False
     # What it left that the file system does not show yet; None until it has ended and that was looked for.
     hidden: dict[str, int] | None = None
     awaited_until: float = 0.0
@@ -119,7 +122,9 @@ class Watcher:
 
     def expect(self, attempts: Sequence[Attempt]) -> None:
         """These are being submitted or cancelled, so the next poll looks for them."""
-        self._unsent -= {attempt.path("") for attempt in attempts}
+        self._unsent -= (keys := {attempt.path("") for attempt in attempts})
+        for key in keys & self._watched.keys():
+            self._watched[key].is_being_cancelled = True
 
     def is_log_due(self, attempt: Attempt) -> bool:
         if not (job := self._watched.get(key := attempt.path(""))) or job.hidden == {}:
@@ -188,8 +193,11 @@ class Watcher:
             snapshot.swept.add(self._files.root)
             with suppress(TransientError):
                 cancel_strays(self._files, self._controller.client, cluster, snapshot.queue)
-        if waiting := [part for job, part in parts.items() if not job.status.state.ended]:
-            poller.watch(waiting, self._floor)
+        if waiting := {job: part for job, part in parts.items() if not job.status.state.ended}:
+            rows = sum(not job.is_being_cancelled for job in waiting)
+            poller.watch(
+                waiting.values(), max(self._floor, min(rows / _ROWS_A_SECOND, LONGEST_PAUSE_SECONDS))
+            )
 
     def _is_due(self, job: _Watched) -> bool:
         return self._pace.is_due(job.attempt.path(""), job.weight)
