@@ -28,15 +28,37 @@ _NEXT_DOCUMENT = re.compile(r"^[{\[]", re.MULTILINE)
 Columns = dict[str, list[str]]
 
 
+class _Json:
+    """One document, or one a line. One that is half written is passed over."""
+
+    def fits(self, text: str) -> bool:
+        return text.lstrip().startswith(("{", "["))
+
+    def cells(self, text: str, finished: bool) -> Iterator[tuple[str, str]]:
+        documents = _documents(text.lstrip())
+        return (leaf for document in documents for leaf in _leaves(document, "") if number_in(leaf[1]))
+
+
+class _Table:
+    """Rows under a header, or bare numbers such as from `echo 0.5 >> score.txt`."""
+
+    def fits(self, text: str) -> bool:
+        return True
+
+    def cells(self, text: str, finished: bool) -> Iterator[tuple[str, str]]:
+        return _csv_cells(text if finished else text[: text.rfind("\n") + 1])
+
+
+# The first that fits a file reads it.
+_FORMATS = (_Json(), _Table())
+
+
 def columns_in(text: str, *, finished: bool) -> Columns:
     """Until the writer has `finished`, a last line without its end may be half a row."""
     columns: Columns = {}
     text = _without_comments(text)
-    is_json = text.lstrip().startswith(("{", "["))
-    whole = text if finished or is_json else text[: text.rfind("\n") + 1]
-    for name, cell in _json_cells(whole.lstrip()) if is_json else _csv_cells(whole):
-        numbers = columns.setdefault(name, []) if not is_json or number_in(cell) else []
-        numbers += filter(None, [number_in(cell)])
+    for name, cell in next(kind for kind in _FORMATS if kind.fits(text)).cells(text, finished):
+        columns.setdefault(name, []).extend(filter(None, [number_in(cell)]))
     return columns
 
 
@@ -51,7 +73,7 @@ def _without_comments(text: str) -> str:
 
 def _csv_cells(text: str) -> Iterator[tuple[str, str]]:
     if all(re.fullmatch(VALUE, line.strip()) for line in text.splitlines() if line.strip()):
-        yield from (("", number) for number in text.split())  # Such as from `echo 0.5 >> score.txt`.
+        yield from (("", number) for number in text.split())
         return
     first, _, rest = text.lstrip().partition("\n")
     delimiter = max(",;\t", key=first.count)
@@ -65,8 +87,7 @@ def _csv_cells(text: str) -> Iterator[tuple[str, str]]:
         yield from zip(header, (cell.strip() if row is not rows[0] else "" for cell in row))
 
 
-def _json_cells(text: str) -> Iterator[tuple[str, str]]:
-    """One document, or one a line. One that is half written is passed over."""
+def _documents(text: str) -> Iterator[Any]:
     decoder, position = json.JSONDecoder(), 0
     while start := _NEXT_DOCUMENT.search(text, position):
         # An error's line number is counted from the start, so each line is first tried by itself.
@@ -74,7 +95,7 @@ def _json_cells(text: str) -> Iterator[tuple[str, str]]:
         for stop in (end, len(text)) if position == 0 else (end,):
             with suppress(ValueError):
                 document, length = decoder.raw_decode(text[start.start() : stop])
-                yield from _leaves(document, "")
+                yield document
                 end = start.start() + length
                 break
         position = end
