@@ -75,6 +75,8 @@ class UI:
     def save_block(self):
         self.click("button", "Save")
         self.page.wait_for_url("**/blocks/block/*")
+        # The address changes first, and until the page follows, the form's menus pass for the block's.
+        expect(self.page.get_by_role("button", name="Save", exact=True)).to_be_hidden()
 
     def shown(self, title):
         """The text in a field's boxes."""
