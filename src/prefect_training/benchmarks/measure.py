@@ -23,6 +23,8 @@ PING_BYTES = 4
 
 
 class Row(NamedTuple):
+    """One measured value."""
+
     benchmark: str
     metric: str
     unit: str
@@ -70,6 +72,8 @@ def between_nodes(rows: list[Row], backend: str) -> Iterator[Row]:
 
 
 class Timer:
+    """Times operations on this rank's device."""
+
     def __init__(self, here: world.ActiveWorld, options: argparse.Namespace) -> None:
         import torch
 

@@ -47,6 +47,8 @@ class Lasting(BaseModel):
 
 
 class Description(Lasting):
+    """Work as a user writes it: in Python, a config or a run form."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
     # Fields that can change without making this another piece of work.

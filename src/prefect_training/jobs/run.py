@@ -36,6 +36,8 @@ class Wait:
 
 @dataclass
 class Run:
+    """All that a supervisor knows of its caller. Tasks subclass it to bring in Prefect."""
+
     # Equal descriptions in one scope are one job.
     scope: str
     # One go at a flow run. A failure is final within it, and tried again by the next.

@@ -41,6 +41,8 @@ class Section:
 
 @dataclass(frozen=True)
 class Report:
+    """Sections under a title, which become a page or markdown."""
+
     title: str
     sections: Sequence[Section]
 

@@ -7,7 +7,7 @@ from prefect_training.errors import InvalidInput, TrainingError
 from prefect_training.slurm.batch import Batch
 from prefect_training.slurm.client import Client, SbatchRefused, SubmitLimit
 from prefect_training.slurm.ledger import Claim
-from prefect_training.slurm.limits import Fields, Limits
+from prefect_training.slurm.limits import Fields, SiteLimits
 from prefect_training.slurm.replies import base_id, moment, seconds
 from prefect_training.slurm.request import Request
 
@@ -20,7 +20,7 @@ class Admission:
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._limits = cache(partial(Limits, client))
+        self._limits = cache(partial(SiteLimits, client))
         self._refusals = 0
 
     def claim_for(self, batch: Batch, job_id: str, cluster: str, slots_wanted: int) -> Claim:

@@ -38,7 +38,7 @@ _SUBMIT_LIMITS = {
 }
 
 
-class Limits:
+class SiteLimits:
     """Holds jobs, as the site's plug-ins have left them, against one cluster's limits."""
 
     def __init__(self, client: Client, cluster: str) -> None:

@@ -34,6 +34,8 @@ class _Reading(NamedTuple):
 
 @dataclass
 class _Trial:
+    """What is kept of a trial's curve."""
+
     point: Points
     state: str = "running"
     steps: int = 0

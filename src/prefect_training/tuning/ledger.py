@@ -84,6 +84,8 @@ class TrialRecords:
 
 @dataclass
 class _Seen:
+    """Which of a trial's records a listing shows."""
+
     kinds: set[str] = field(default_factory=set)
     passed: int = 0
 

@@ -22,6 +22,8 @@ _LETTERS_ALONG_AN_AXIS = 40
 
 @dataclass
 class _Axis:
+    """One parameter's upright line, and where the trials cross it."""
+
     name: str
     # By trial.
     crossings: dict[int, float]

@@ -57,6 +57,8 @@ class Trial(Lasting):
 
 
 class TuningResult(Record):
+    """A search as far as it has come: its trials, the best of them and what they cost."""
+
     name: str
     # What `download_best_model` and the compute know this search by.
     id: str
