@@ -34,7 +34,7 @@ def prompt_doubts(monkeypatch):
 
 
 def limited(strict, kind, **limits):
-    return {kind: getattr(strict, kind)(**limits)}
+    return {kind.replace("department", "account"): getattr(strict, kind)(**limits)}
 
 
 def test_a_chain_takes_the_room_there_is_and_gets_the_rest_as_room_frees(strict, counter, tmp_path, caplog):
@@ -97,6 +97,7 @@ def test_a_search_that_is_wider_than_the_limit_runs_each_trial_once(strict, tmp_
     [
         ("account", "MaxSubmitJobs", "AssocMaxSubmitJobLimit"),
         ("account", "GrpSubmitJobs", "AssocGrpSubmitJobsLimit"),
+        ("department", "GrpSubmitJobs", "AssocGrpSubmitJobsLimit"),
         ("qos", "MaxSubmitJobsPerUser", "QOSMaxSubmitJobPerUserLimit"),
         ("qos", "GrpSubmitJobs", "QOSGrpSubmitJobsLimit"),
     ],
@@ -121,6 +122,7 @@ def test_a_submit_limit_of_none_is_a_refusal(strict, counter, tmp_path, prompt_d
         (("qos", "MaxJobsPerUser", 0), {}, "QOSMaxJobsPerUserLimit"),
         (("account", "MaxWall", 10), {"time": "20"}, "AssocMaxWallDurationPerJobLimit"),
         (("account", "GrpTRES", "gres/gpu=1"), {"gpus": "2"}, "AssocGrpGRES"),
+        (("department", "GrpTRES", "cpu=2"), {"cpus-per-task": "4"}, "AssocGrpCpuLimit"),
     ],
 )
 def test_what_would_pend_for_ever_is_refused_before_release(
@@ -165,6 +167,7 @@ def test_what_only_looks_impossible_runs(strict, backend, counter):
         Resources(partition="short", time_limit="20m", qos=strict.qos(Flags="PartitionTimeLimit")),
         Resources(account=account, time_limit="20m", qos=strict.qos(MaxWall=30)),
         Resources(qos=strict.qos(MaxTRESPerJob="cpu=2,gres/gpu=2"), cpus=2, gpus=2),
+        Resources(account=strict.department(GrpTRES="cpu=2"), cpus=2),
         Resources(memory="8000M", options={"gres": "gpumem:40g"}),
     ]
     results = run(

@@ -62,14 +62,20 @@ class StrictCluster(Cluster):
         eventually(lambda: self._takes(f"--qos={name}"))
         return name
 
-    def account(self, **limits):
+    def account(self, parent="root", **limits):
         """The name of a new account, in which root has limits such as `MaxSubmitJobs=5`."""
         name = f"account{next(_numbers)}"
-        self.run("sacctmgr", "-i", "add", "account", name)
+        self.run("sacctmgr", "-i", "add", "account", name, f"parent={parent}")
         settings = (f"{key}={value}" for key, value in limits.items())
         self.run("sacctmgr", "-i", "add", "user", "root", f"account={name}", *settings)
         eventually(lambda: self._takes(f"--account={name}"))
         return name
+
+    def department(self, **limits):
+        """The name of a new account, two levels below one that has limits such as `GrpTRES="cpu=1"`."""
+        name = f"department{next(_numbers)}"
+        self.run("sacctmgr", "-i", "add", "account", name, *(f"{k}={v}" for k, v in limits.items()))
+        return self.account(self.account(name))
 
     def preempt(self, node):
         """Take a node for a moment from the jobs that run there, and return the id of the job that does."""

@@ -147,13 +147,21 @@ class SiteLimits:
         return ""
 
     def _associations(self, account: str) -> list[dict[str, str]]:
-        """Ours, and those of our accounts."""
+        """Ours, and those of our accounts and of all above them that the site shows."""
         query = ["flags=assoc", f"users={self._client.ask('id', '', '-un').strip()}"]
         query += [f"accounts={account}"] if account else []
         records = self._client.show(self._cluster, "ClusterName", "assoc_mgr", *query)
         ours = [record for record in records if f"({self._client.user})" in record.get("UserName", "")]
-        accounts = {record["Account"] for record in ours}
-        return ours + [r for r in records if not r.get("UserName") and r.get("Account") in accounts]
+        accounts: dict[str, dict[str, str]] = {}
+        wanted = {record["Account"] for record in ours}
+        while wanted:
+            query = ["flags=assoc", f"accounts={','.join(sorted(wanted))}"]
+            records = self._client.show(self._cluster, "ClusterName", "assoc_mgr", *query)
+            found = {r["Account"]: r for r in records if not r.get("UserName") and r.get("Account") in wanted}
+            accounts |= found
+            parents = {record.get("ParentAccount", "").partition("(")[0] for record in found.values()}
+            wanted = parents - {"", *accounts}
+        return ours + list(accounts.values())
 
 
 def _limit(setting: tuple[float, Fields]) -> float:
