@@ -7,12 +7,13 @@ from itertools import count
 import pytest
 
 from prefect_training import InvalidInput, Job, JobState, Training, TransientError, Tuning, TuningFailed
+from prefect_training.jobs.records import read_verdicts
 from prefect_training.jobs.run import Run
 from prefect_training.jobs.states import JobStatus
 from prefect_training.jobs.stopping import living_jobs, record_jobs, stop_run
 from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.slurm.ledger import Claim
-from prefect_training.tuning.ledger import Ledger
+from prefect_training.tuning.ledger import STOPPING, Ledger
 from prefect_training.tuning.stored import StoredSearch
 from prefect_training.tuning.study import Study
 from tests.rules.test_stopping import start
@@ -162,6 +163,21 @@ def test_a_search_that_begins_while_it_is_looked_for_is_not_found_yet():
     site.fault = lambda verb: verb == "reply to names" and begin(verb)
     with pytest.raises(InvalidInput, match="No search"):
         StoredSearch.find(site.backend(), "key", site.run())
+
+
+def test_a_driver_that_is_asked_to_stop_tells_a_second_driver_so():
+    site = site_of(Course(HOUR))
+
+    def ask(verb):
+        if site.started:
+            (study,) = (at for at in site.files if at.endswith("/study.json"))
+            site.files[study.replace("study.json", "stop-1")] = b""
+
+    site.fault = ask
+    with pytest.raises(TuningFailed, match="was stopped by `searches cancel`"):
+        search(site, 1)
+    verdicts = read_verdicts(site.backend().files, [job.submission.attempt for job in site.started])
+    assert [verdict.execution for verdict in verdicts.values()] == [STOPPING]
 
 
 def world_on_slurm():

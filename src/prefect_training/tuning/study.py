@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from prefect_training.errors import TrainingError
+from prefect_training.jobs import stopping
 from prefect_training.jobs.backend import Backend
 from prefect_training.jobs.fingerprint import Fingerprint
 from prefect_training.jobs.identity import identify, label
@@ -283,6 +284,9 @@ class Study:
         # A cache may hide the mark for a minute, but not the verdicts that have just been written to.
         verdicts = read_verdicts(self._backend.files, [job.attempt for job in cancelled]).values()
         if STOPPING in (at.execution for at in verdicts) or self._ledger.has_mark("stop", self._opening):
+            # In the canceller's name, or a second driver would take these trials for failed.
+            alive = [job.attempt for job in self._jobs.values() if not job.result]
+            stopping.cancel(self._backend, Run(self._run.scope, STOPPING), alive)
             self._supervisor.stop_all()
             raise self._stopped(self._result())
 
