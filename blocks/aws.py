@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from prefect.exceptions import MissingContextError
 from prefect.logging import get_logger, get_run_logger
@@ -72,7 +72,7 @@ class SageMaker(Compute, Settings):
 
         require_group(backend := self.backend())
         if self._needs_study(tuning, backend, run):
-            return self._study(tuning, run, claim=False).plan()
+            return super().plan_tuning(cast("Tuning", tuning), run)
         return Search(tuning, backend, run).plan()
 
     def run_tuning(

@@ -136,10 +136,10 @@ class Compute(Block, ABC):
         from prefect_training.jobs.routing import Overflow
 
         own, backend = self.routed(), other.priced(other.awaiting({})._backend_for_trials())
-        if backend.place == own.place or (backend.files.root == own.files.root and backend.files.shared):
+        if backend.files.root == own.files.root and (backend.place == own.place or backend.files.shared):
             raise InvalidInput(
                 f"overflow: {backend.name} is where the search runs already, in {own.files.root}. "
-                "Name another block, with a work folder of its own."
+                "Name another block, with a work folder or output_uri of its own."
             )
         backend.name += " (overflow)" * (backend.name == own.name)
         elsewhere = Elsewhere(name=backend.name, label=backend.label, place=backend.place, block=other.note())
@@ -185,18 +185,20 @@ class Compute(Block, ABC):
 
     def plan_tuning(self, tuning: Tuning, run: Run) -> str:
         """Check a search and show what would be sent. Starts nothing."""
-        return self._study(tuning, run, claim=False).plan()
+        from prefect_training.tuning.placement import plan_a_move
+
+        plan = self._study(tuning, run, claim=False).plan()
+        return plan + plan_a_move(tuning, self._routed(self._backend_for_trials()), run)
 
     def run_tuning(
         self, tuning: Tuning | Mapping[str, Any], run: Run, on_progress: Callable[[TuningResult], None]
     ) -> TuningResult:
         """Run or resume a search. The result has a best trial; otherwise `TuningFailed` is raised."""
         from prefect_training.tuning.following import drive_or_follow
-        from prefect_training.tuning.ledger import Opening
+        from prefect_training.tuning.keys import warn_of_a_dropped_cap
 
         study, tuning = self._study(tuning, run), cast("Tuning", tuning)
-        if not tuning.max_cost and (last := study.stored.ledger.latest(Opening)) and last.max_cost:
-            run.log.warning(f"This search had max_cost {last.max_cost:g}, and now goes on with no cap.")
+        warn_of_a_dropped_cap(study.stored.ledger, tuning, run)
         return drive_or_follow(study, tuning, on_progress)
 
     def detach_tuning(

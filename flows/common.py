@@ -29,6 +29,10 @@ Output = Annotated[
     str | None,
     form_field(title="Output folder", description="On the worker. A new folder under outputs/ if unset."),
 ]
+MaxCost = Annotated[
+    float | None,
+    form_field(title="Spending cap", description="Overrides max_cost. No job starts that could pass it."),
+]
 DryRun = Annotated[bool, form_field(title="Dry run", description="Show the choices and start nothing.")]
 
 

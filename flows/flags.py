@@ -47,9 +47,15 @@ def training_flags(
     nodes: Nodes = None,
     gpus: Gpus = None,
     processes_per_node: Ranks = None,
+    time_limit: TimeLimit = None,
     settings: Settings = None,
 ) -> Arguments:
-    layout = {"nodes": nodes, "gpus": gpus, "processes_per_node": processes_per_node}
+    layout = {
+        "nodes": nodes,
+        "gpus": gpus,
+        "processes_per_node": processes_per_node,
+        "time_limit": time_limit,
+    }
     return {
         "resources": validated(Resources, layout, "The command line"),
         "hyperparameters": parse_settings(settings, arguments["config"]),

@@ -17,6 +17,7 @@ from prefect_training.errors import InvalidInput
 from prefect_training.flows.common import (
     DryRun,
     Key,
+    MaxCost,
     Output,
     aligned,
     begin,
@@ -30,6 +31,7 @@ from prefect_training.flows.inputs import EXAMPLE, CheckCoco, Data, Inputs
 from prefect_training.flows.naming import named_after
 from prefect_training.jobs.config import located_in, validated
 from prefect_training.jobs.forms import form_field
+from prefect_training.jobs.resources import Resources
 from prefect_training.tasks import download_best_model, report_tuning, tune
 from prefect_training.tasks.notifying import Notify, notifying
 from prefect_training.tasks.overflow import with_overflow
@@ -64,11 +66,9 @@ RetryFailed = Annotated[
     bool,
     form_field(title="Retry failed trials", description="After a fix: run this key's failed trials again."),
 ]
-MaxCost = Annotated[
-    float | None,
-    form_field(
-        title="Spending cap", description="Overrides the search's max_cost. No job starts that could pass it."
-    ),
+TrialTimeLimit = Annotated[
+    str | None,
+    form_field(title="Time limit", description="For each trial, such as 2h. Overrides the search's own."),
 ]
 Detach = Annotated[
     bool,
@@ -98,6 +98,7 @@ def hpo(
     notify: Notify = None,
     overflow: OverflowChoice = None,
     max_cost: MaxCost = None,
+    time_limit: TrialTimeLimit = None,
 ) -> TuningResult | None:
     """Prepare the data, tune a script on it, fetch the best model and plot the results."""
     if (leaves := detach and not deployment.id) and notify:
@@ -115,8 +116,7 @@ def hpo(
             "retry_failed": retry_failed or tuning.retry_failed,
         }
     )
-    if max_cost is not None:
-        tuning = validated(Tuning, dict(tuning) | {"max_cost": max_cost}, "The search")
+    tuning = bounded(tuning, max_cost, time_limit)
     tuning = example_on(block, tuning, key) if is_example else tuning
     if overflow:
         block = overflowing(block, load_compute(overflow), tuning.training, data, check_coco, key)
@@ -195,6 +195,15 @@ def choose_tuning(
     return tuning
 
 
+def bounded(tuning: Tuning, max_cost: float | None, time_limit: str | None = None) -> Tuning:
+    """With these in place of its own, where they are given."""
+    training, cap = tuning.training, tuning.max_cost if max_cost is None else max_cost
+    if time_limit is not None:
+        resources = validated(Resources, dict(training.resources) | {"time_limit": time_limit}, "The search")
+        training = training.model_copy(update={"resources": resources})
+    return validated(Tuning, dict(tuning) | {"training": training, "max_cost": cap}, "The search")
+
+
 def example_on(compute: Compute, example: Tuning, key: str | None) -> Tuning:
     """It is Bayesian where there is no asha, and where format 1 began it so."""
     if compute.runs_own_searches or began_otherwise(compute.backend().files, current_run(key).scope, example):
@@ -224,8 +233,9 @@ def outcome(result: TuningResult, model: Model | None, folder: Path) -> dict[str
         "Best": describe_best(result),
         **({"Pareto front": describe_front(result)} if result.other_objectives else {}),
         "Trials": count_trials(result),
-        **cost_facts(result),
         **{name: f"{amount:,.2f}" for name, amount in result.usage.items()},
+        # Second, as a tuning job's usage has a bare "Cost" too.
+        **cost_facts(result),
         **model_facts(model, folder),
         "Report": folder / "report.html",
         "Tables": f"{folder / 'result.json'}\n{folder / 'trials.csv'}",

@@ -14,7 +14,7 @@ from prefect_training.blocks.compute import Compute
 from prefect_training.cli.command_line import run_command
 from prefect_training.cli.flow_command import flow_command
 from prefect_training.flows import hpo, train
-from prefect_training.flows.common import DryRun, Key, Output, begin, show_plan, summarise
+from prefect_training.flows.common import DryRun, Key, MaxCost, Output, begin, show_plan, summarise
 from prefect_training.flows.flags import training_flags
 from prefect_training.flows.inputs import CheckCoco, Data, Inputs
 from prefect_training.flows.naming import named_after
@@ -22,12 +22,14 @@ from prefect_training.jobs.config import validated
 from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.identity import digest, identify
 from prefect_training.jobs.resources import Resources
+from prefect_training.jobs.spending import OverTheCap, format_money
 from prefect_training.tasks.notifying import Notify, notifying
 from prefect_training.tasks.pipeline_report import PipelineResult, report_pipeline
 from prefect_training.tasks.runs import current_run
 from prefect_training.tasks.world import plan_world
 from prefect_training.training.description import Training
 from prefect_training.training.model import NoModel
+from prefect_training.training.result import TrainingResult
 from prefect_training.tuning.description import Tuning
 from prefect_training.tuning.result import TuningResult
 from prefect_training.tuning.wording import describe_best, describe_params
@@ -82,10 +84,12 @@ def pipeline(
     dry_run: DryRun = False,
     check_coco: CheckCoco = None,
     notify: Notify = None,
+    max_cost: MaxCost = None,
 ) -> PipelineResult | None:
     """Check the cluster, prepare data, tune, train the best parameters, fetch the model and report."""
     is_example = not (tuning or config)
     tuning, block = hpo.choose_tuning(tuning, config, max_trials, output), load_compute(compute)
+    tuning = hpo.bounded(tuning, max_cost)
     tuning = hpo.example_on(block, tuning, key) if is_example else tuning
     final = choose_final(tuning, resources, hyperparameters, search)
     measurement = choose_measurement(final, check_nodes, block) if check_cluster else None
@@ -96,6 +100,8 @@ def pipeline(
         show_plan(plan(tuning, final, measurement, inputs, block, key, search, train_best))
         return None
     check_stages(inputs, tuning if search else None, final if train_best else None)
+    if search:
+        inputs.planner.forecast_costs(inputs.planned(tuning), current_run(key))
     result = PipelineResult(begin("pipeline", key, output, block))
 
     if measurement:
@@ -109,7 +115,8 @@ def pipeline(
     if train_best:
         final = inputs.go_on_with_numbers(with_findings(final, tuning, result), hyperparameters, key)
         tasks.setup_world(final.resources, compute=block, key=key)
-        result.training = tasks.train(final, compute=block, key=key)
+        result.training = train_within_the_cap(final, block, key, result)
+    if result.training:
         tasks.report_training(result.training, None, result.output / "training", note=note)
     with suppress(NoModel):
         if fetch_model and result.training:
@@ -170,6 +177,22 @@ def search_once(tuning: Tuning, compute: Compute, key: str | None, folder: Path,
     return result
 
 
+def train_within_the_cap(
+    final: Training, compute: Compute, key: str | None, result: PipelineResult
+) -> TrainingResult | None:
+    """A search that has used up the cap ends the pipeline with its best trial."""
+    try:
+        return tasks.train(final, compute=compute, key=key)
+    except OverTheCap:
+        if not result.search:
+            raise
+    current_run().log.warning(
+        "What the search has left of max_cost cannot pay for the final training, so the best trial's model "
+        "is taken. Run again with the same key and a higher cap to go on."
+    )
+    return None
+
+
 def with_findings(final: Training, tuning: Tuning, result: PipelineResult) -> Training:
     """The best parameters under the user's own, the slow nodes left out, and what is left of the cap."""
     used = result.search.cost + result.search.reserved if result.search else 0
@@ -188,11 +211,14 @@ def with_findings(final: Training, tuning: Tuning, result: PipelineResult) -> Tr
 
 
 def outcome(result: PipelineResult, page: Path | None) -> dict[str, object]:
+    cost = sum(stage.cost for stage in (result.search, result.training) if stage)
+    usage = result.search.usage if result.search else {}
     facts = {
         "Slow nodes": result.cluster and (", ".join(result.cluster.exclude_nodes) or "none found"),
         "Data": result.data and result.data.location,
         "Search": result.search and describe_best(result.search),
-        **{name: f"{amount:,.2f}" for name, amount in (result.search.usage if result.search else {}).items()},
+        **{name: f"{amount:,.2f}" for name, amount in usage.items()},
+        "Cost": cost and format_money(cost),
         "Training": result.training and describe_params(result.training.metrics),
         "Model": result.model.path if result.model else "none",
         "Report": page,

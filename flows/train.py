@@ -17,6 +17,7 @@ from prefect_training.errors import InvalidInput
 from prefect_training.flows.common import (
     DryRun,
     Key,
+    MaxCost,
     Output,
     aligned,
     begin,
@@ -98,11 +99,14 @@ def train(
     from_best: FromBest = None,
     seeds: SeedCount = None,
     notify: Notify = None,
+    max_cost: MaxCost = None,
 ) -> TrainingResult | None:
     """Prepare the data, set up the world, train, fetch the model and plot the metrics."""
     block = load_compute(compute)
     winner = Winner(block.stored_search(from_best, current_run(key))) if from_best else None
-    training = choose_training(training, config, resources, hyperparameters, winner).leaving_out(output)
+    training = choose_training(training, config, resources, hyperparameters, winner, max_cost).leaving_out(
+        output
+    )
     training = training if seeds is None else ready_for_seeds(training)
     choices = describe_repeats(training, winner, seeds)
     inputs = Inputs(training, data, block, check_coco)
@@ -157,6 +161,7 @@ def choose_training(
     resources: Resources | None,
     hyperparameters: dict[str, Any] | None,
     winner: Winner | None = None,
+    max_cost: float | None = None,
 ) -> Training:
     if training and config:
         raise InvalidInput("Both a training and a config file were given. Give one.")
@@ -175,6 +180,7 @@ def choose_training(
     changes = {
         "resources": dict(training.resources) | (resources.as_written() if resources else {}),
         "hyperparameters": training.hyperparameters | (hyperparameters or {}),
+        "max_cost": training.max_cost if max_cost is None else max_cost,
     }
     # What the search chose is passed on unread, but not a value that the user has put in its place.
     sampled = tuple(name for name in training.trial.sampled if name not in (hyperparameters or {}))

@@ -5,6 +5,7 @@ from functools import cache
 
 from prefect_training.blocks.compute import Compute
 from prefect_training.tasks.coco import with_archives_unpacked
+from prefect_training.tasks.runs import current_run
 from prefect_training.training.description import Training
 
 
@@ -21,8 +22,12 @@ def with_overflow(
     def prepared() -> Training:
         return with_archives_unpacked(prepare() if prepare else planned, overflow.awaiting({}), key)
 
+    # So that a cancel also finds the jobs that are only there, such as the one that installs requirements.
+    current_run(key, overflow)
     return compute.overflowing_to(
         overflow,
-        lambda trial: trial.model_copy(update={"data": planned.data}),
+        lambda work: (
+            work.model_copy(update={"data": planned.data}) if work.program.input_locations() else work
+        ),
         lambda trial: trial.model_copy(update={"data": prepared().data}),
     )

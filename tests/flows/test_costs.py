@@ -13,12 +13,13 @@ from pydantic import ValidationError
 from prefect_training import InvalidInput, Job, Training, TuningFailed
 from prefect_training.blocks import LocalMachine, SageMaker, SlurmCluster
 from prefect_training.blocks.compute import from_note
-from prefect_training.cli import jobs_command, searches_command
+from prefect_training.cli import flow_command, jobs_command, main, searches_command
 from prefect_training.flows.hpo import hpo
-from prefect_training.flows.pipeline import PipelineResult, with_findings
+from prefect_training.flows.pipeline import PipelineResult, outcome, pipeline, with_findings
 from prefect_training.flows.train import choose_training
 from prefect_training.jobs.records import Elsewhere
 from prefect_training.jobs.run import Run
+from prefect_training.jobs.spending import format_money
 from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.tasks import download_best_model, train, tune
 from tests.support.detached import Lab
@@ -168,6 +169,29 @@ def test_a_searchs_cap_also_holds_for_the_training_that_follows_it(lab):
     for cost, left in [(7, 2), (9, 1e-9)]:
         found.search = SimpleNamespace(best=None, cost=cost, reserved=1)
         assert with_findings(tuning.training, tuning, found).max_cost == left
+
+
+def test_a_pipeline_whose_search_used_up_the_cap_ends_with_the_best_trial(prefect_server, lab, paid, caplog):
+    lab.open(4)
+    result = pipeline(lab.tuning(LIMITED), compute=paid, output=str(lab.folder / "out"), max_cost=2)
+    assert (lab.runs, result.training, result.model.job_id) == ([0], None, result.search.best.job_id)
+    assert "cannot pay for the final training" in caplog.text
+    assert outcome(result, None)["Cost"] == format_money(result.search.cost)
+
+
+@pytest.mark.parametrize("command", ["hpo", "train"])
+def test_the_example_takes_a_cap_and_a_time_limit_as_flags(command, paid, monkeypatch, capsys):
+    monkeypatch.setattr(flow_command, "read_compute", lambda name: paid)
+    main([command, "--dry-run", "--max-cost", "5", "--time-limit", "3594s"])
+    words = capsys.readouterr().out
+    assert ("at most 2.00" in words, "never more than 5 (max_cost)" in words) == (True, True)
+
+
+@pytest.mark.parametrize("cap", ["$50", "50 EUR", "", 0, -1, True, "nan", float("inf"), [5], 10**400])
+def test_a_cap_that_is_no_amount_is_refused(cap):
+    assert Training(command="true", max_cost=" 5e1 ").max_cost == 50
+    with pytest.raises(ValidationError, match="is no cap; write a plain number above 0"):
+        Training(command="true", max_cost=cap)
 
 
 def test_a_single_training_is_billed(lab, paid):

@@ -114,6 +114,12 @@ def test_a_paid_first_compute_gives_way_to_a_free_overflow():
     assert ([trial.state for trial in result.trials], lab.bill) == (["completed"] * 12, 4)
 
 
+def test_what_waiting_trials_hold_on_a_paid_first_compute_does_not_keep_them_there():
+    lab = Lab(cluster_price=PRICE)
+    result = lab.search(max_trials=3, max_cost=12)
+    assert (places(result), result.cost, lab.cluster.started) == (["cloud"] * 3, 6, [])
+
+
 def test_a_pruned_trial_costs_what_it_ran():
     lab = Lab()
     result = lab.search(strategy="asha", max_trials=20, max_cost=100)

@@ -2,9 +2,12 @@ import json
 
 import pytest
 
-from prefect_training import Training, Tuning
+from prefect_training import Job, Training, Tuning
+from prefect_training.blocks import LocalMachine
 from prefect_training.jobs.run import Run
+from prefect_training.jobs.supervisor import Supervisor
 from tests.support.aws.instances import Outcome, write_log
+from tests.support.processes import eventually
 
 
 @pytest.fixture
@@ -55,6 +58,17 @@ def cloud(aws):
 
     aws.sagemaker.play = play
     return aws
+
+
+@pytest.fixture
+def full(tmp_path):
+    """A machine whose only job slot is taken."""
+    block, taken = LocalMachine(work_dir=tmp_path / "free", max_jobs=1), tmp_path / "taken"
+    supervisor = Supervisor(block.backend(), Run("other"))
+    supervisor.start(Job(name="blocker", command=["sh", "-c", 'touch "$0"; sleep 900', taken]))
+    eventually(taken.exists)
+    yield block
+    supervisor.stop_all()
 
 
 @pytest.fixture

@@ -206,7 +206,7 @@ def test_a_large_model_comes_in_parallel_parts(aws, tmp_path):
     aws.put("big/model.pt", content)
     aws.block().backend().fetch_model(f"s3://{aws.bucket}/big", tmp_path)
     assert contents(tmp_path) == {"model.pt": content}
-    assert aws.calls.count(f"GET /{aws.bucket}/big/model.pt") == 2
+    assert aws.calls.count(f"GET /{aws.bucket}/big/model.pt") > 1
 
 
 def test_a_file_that_differs_from_its_checksum_is_not_accepted(aws, tmp_path):

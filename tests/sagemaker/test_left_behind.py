@@ -8,11 +8,8 @@ import pytest
 from prefect import flow
 from prefect.runtime import flow_run
 
-from prefect_training import Job
-from prefect_training.blocks import LocalMachine
 from prefect_training.cli import jobs_command, searches_command
 from prefect_training.jobs.run import Run
-from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.sagemaker.backend import SageMakerBackend
 from prefect_training.tasks import cancel_run, train
 from prefect_training.tasks.runs import current_run
@@ -25,16 +22,11 @@ HOUR = {"resources": {"time_limit": "48m"}}
 
 
 @pytest.fixture
-def full(tmp_path, monkeypatch):
-    """A machine whose only job slot is taken, and which the commands use unless they are given a block."""
-    block, taken = LocalMachine(work_dir=tmp_path / "free", max_jobs=1), tmp_path / "taken"
+def full(full, monkeypatch):
+    """The commands use it unless they are given a block."""
     for command in (jobs_command, searches_command):
-        monkeypatch.setattr(command, "read_compute", lambda given: given or block)
-    supervisor = Supervisor(block.backend(), Run("other"))
-    supervisor.start(Job(name="blocker", command=["sh", "-c", 'touch "$0"; sleep 900', taken]))
-    eventually(taken.exists)
-    yield block
-    supervisor.stop_all()
+        monkeypatch.setattr(command, "read_compute", lambda given: given or full)
+    return full
 
 
 @pytest.fixture

@@ -8,10 +8,11 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from prefect_training.errors import InvalidInput
+from prefect_training.errors import InvalidInput, TransientError
 from prefect_training.jobs.backend import Backend, Submission
 from prefect_training.jobs.files import Files
 from prefect_training.jobs.records import Attempt, Record
+from prefect_training.jobs.run import Run
 from prefect_training.jobs.states import JobStatus
 from prefect_training.jobs.work import Work
 
@@ -27,6 +28,10 @@ def format_money(amount: float) -> str:
         if not amount or amount >= 0.1
         else f"{amount:.{1 - math.floor(math.log10(amount))}f}"
     )
+
+
+class OverTheCap(InvalidInput):
+    """What is left of `max_cost` cannot pay for a job's worst case."""
 
 
 class Charge(Record):
@@ -130,22 +135,30 @@ class Purse:
             )
         return math.inf if seconds is None else (price or 0) * seconds / _HOUR
 
+    def worst_before(self, submission: Submission) -> float:
+        """The worst case of its groundwork."""
+        found = self._backend.groundwork(submission)
+        return self.worst_case(found.submission) if found else 0
+
     def check(self, submission: Submission) -> None:
         """Refuse a cap that could not pay for this one job."""
-        if (worst := self.worst_case(submission)) - _ROUNDING > (cap := self._limit):
-            raise InvalidInput(
+        before = self.worst_before(submission)
+        if (worst := before + self.worst_case(submission)) - _ROUNDING > (cap := self._limit):
+            installing = f", with {before:.4g} for installing its requirements" * bool(before)
+            raise OverTheCap(
                 f"max_cost: {cap:g} is less than the {worst:.4g} that one job can cost on "
-                f"{(submission.attempt.elsewhere or self._backend).name} if it runs to its time limit. "
+                f"{(submission.attempt.elsewhere or self._backend).name} if it runs to its time limit"
+                f"{installing}. "
                 "Raise max_cost, or lower resources.time_limit."
             )
 
-    def forecast(self, worst: float, count: int = 1) -> str:
-        """The most that so many jobs can cost, in words."""
+    def forecast(self, worst: float) -> str:
+        """The most that the work can cost, in words."""
         if self.cap is not None:
             return f"never more than {self.cap:g} (max_cost)"
         if math.isinf(worst):
             return "no bound: set resources.time_limit and max_cost"
-        return f"at most {format_money(worst * count)} without retries; set max_cost to bound those too"
+        return f"at most {format_money(worst)} without retries; set max_cost to bound those too"
 
     def has(self, amount: float) -> bool:
         """Whether so much can be reserved now."""
@@ -170,6 +183,25 @@ class Purse:
                 )
             )
         return True
+
+    def lay_groundwork(self, submission: Submission, run: Run) -> None:
+        """Call before `reserve`, or the job might take the money that its own groundwork needs."""
+        if (found := self._backend.groundwork(submission)) and not self.shortfall(submission):
+            found.do(run, self._insist_on)
+            self.settle({})
+
+    def _insist_on(self, submission: Submission) -> None:
+        self.spending.read()
+        self.settle({})
+        if self.reserve(submission):
+            return
+        words = (
+            f"max_cost: {self.spending.spent + self.spending.reserved:.4g} of {self.cap:g} is spent or "
+            f"reserved, and {submission.work.name} could cost {self.worst_case(submission):.4g} more."
+        )
+        if any(self._backend.poll([charge.attempt for charge in self.spending.open.values()])):
+            raise TransientError(f"{words} It waits for other jobs to end.")
+        raise OverTheCap(f"{words} Raise max_cost to go on.")
 
     def settle(self, known: Mapping[str, JobStatus | None]) -> None:
         """Put bills in the place of ended attempts' charges. `known` has statuses by `Attempt.job_name`."""

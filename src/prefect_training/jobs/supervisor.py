@@ -20,7 +20,7 @@ from prefect_training.jobs.nodes import diagnose
 from prefect_training.jobs.records import Attempt, Elsewhere, Verdict, Withdrawal, latest_attempts, write_off
 from prefect_training.jobs.run import Run, Suspending, Wait
 from prefect_training.jobs.secrets import redact
-from prefect_training.jobs.spending import Purse, format_money, is_billed, open_purse
+from prefect_training.jobs.spending import OverTheCap, Purse, format_money, is_billed, open_purse
 from prefect_training.jobs.states import IN_DOUBT, JobResult, JobState, JobStatus
 from prefect_training.jobs.stuck import Backoff, Stuck
 from prefect_training.jobs.tracked import JobHandle, Tracked
@@ -58,7 +58,7 @@ class Supervisor:
         cost, purse = "", self._purse or open_purse(self.backend, [submission])
         if purse and (worst := purse.worst_case(submission)):
             once = f"at most {format_money(worst)} for one attempt, and " * (purse.cap is not None)
-            cost = f"Cost: {once}{purse.forecast(worst)}.\n\n"
+            cost = f"Cost: {once}{purse.forecast(worst + purse.worst_before(submission))}.\n\n"
         words = self.backend.arguments(submission)
         starts = f"Your program is started as:\n  {shlex.join(words)}\n" if words else ""
         return redact(cost + starts + self.backend.plan(submission), work.program.env)
@@ -294,11 +294,15 @@ class Supervisor:
         if self._purse and left and not any(job.status for job in left):
             causes = [self._purse.shortfall(job.submission) for job in left]
             if all(causes):
-                raise InvalidInput(f"max_cost: {causes[0]}")
+                raise OverTheCap(f"max_cost: {causes[0]}")
         return is_done
 
     def _paid_for(self, jobs: Sequence[Tracked]) -> list[Tracked]:
-        return [job for job in jobs if not self._purse or self._purse.reserve(job.submission)]
+        if not (purse := self._purse):
+            return list(jobs)
+        for job in jobs:
+            purse.lay_groundwork(job.submission, self.run)
+        return [job for job in jobs if purse.reserve(job.submission)]
 
     def _submit(self, jobs: Sequence[Tracked]) -> None:
         batches = defaultdict(list)

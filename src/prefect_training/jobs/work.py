@@ -1,12 +1,14 @@
 """The bases of everything that a back end can be asked to run."""
 
+import math
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, Field, PrivateAttr, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, model_validator
 
 from prefect_training.files.location import resolved
 from prefect_training.jobs.description import Description, Text
@@ -23,7 +25,25 @@ def _check_variable_names(env: dict[str, str]) -> dict[str, str]:
     return env
 
 
+def _amount(given: Any) -> float | None:
+    with suppress(TypeError, ValueError, OverflowError):
+        if given is None or (not isinstance(given, bool) and 0 < float(given) < math.inf):
+            return given and float(given)
+    raise ValueError(
+        f"{given!r} is no cap; write a plain number above 0, such as 50, in the unit of price_per_hour, "
+        "or leave it out"
+    )
+
+
 Environment = Annotated[dict[str, Text], AfterValidator(_check_variable_names)]
+SpendingCap = Annotated[
+    Annotated[float, Field(gt=0)] | None,
+    BeforeValidator(_amount),
+    Field(
+        title="Spending cap",
+        description="In the unit of the blocks' price_per_hour. No job starts that could pass it.",
+    ),
+]
 
 
 class Work(Description):

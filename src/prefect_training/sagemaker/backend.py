@@ -11,15 +11,17 @@ import boto3
 
 from prefect_training.errors import InvalidInput, TransientError
 from prefect_training.jobs.attempts import first_attempt
-from prefect_training.jobs.backend import Backend, Submission
+from prefect_training.jobs.backend import Backend, Groundwork, Submission
 from prefect_training.jobs.fingerprint import Fingerprint
 from prefect_training.jobs.identity import digest
 from prefect_training.jobs.records import Attempt
 from prefect_training.jobs.run import Run
+from prefect_training.jobs.spending import Purse, Spending
 from prefect_training.jobs.states import JobState, JobStatus
 from prefect_training.jobs.work import Program, Work
 from prefect_training.sagemaker import logs, names, prices
 from prefect_training.sagemaker.aws import Aws, Denied, Json, Refused, SignedOut, SignIn
+from prefect_training.sagemaker.capping import require_bounds, trials_in
 from prefect_training.sagemaker.definition import (
     Definition,
     define,
@@ -29,7 +31,7 @@ from prefect_training.sagemaker.definition import (
     machine_for,
     shared_fields,
 )
-from prefect_training.sagemaker.environment import build_environment
+from prefect_training.sagemaker.environment import Environment
 from prefect_training.sagemaker.limits import checked, definitions
 from prefect_training.sagemaker.objects import objects_at, starting_with
 from prefect_training.sagemaker.repeating import repeat_script
@@ -43,7 +45,6 @@ from prefect_training.sagemaker.tuning_request import (
     s3_channels,
     time_budget,
     trial_budget,
-    trials_in,
     tuning_request,
 )
 from prefect_training.training.description import Training
@@ -90,8 +91,8 @@ class SageMakerBackend(Backend):
         self._compared: set[str] = set()
         # A submit that waits for a quota comes back often, and only Create needs repeating.
         self._ready: dict[str, Json] = {}
-        # Where each set of requirements is installed, by its id.
-        self._environments: dict[str, str] = {}
+        # By the id of their requirements.
+        self._environments: dict[str, Environment] = {}
         # Where the last read of each job's log ended, and until when the next is not worth a call.
         self._read_to: dict[str, tuple[str, float]] = {}
         self._has_summarised_a_trial = False
@@ -107,6 +108,7 @@ class SageMakerBackend(Backend):
                 f"{work.name} is a Job, and SageMaker runs no plain commands. "
                 "Describe it as a Training and call train, or use a LocalMachine or SlurmCluster block."
             )
+        is_capped = isinstance(work, Training | Tuning) and bool(work.max_cost)
         work = work.program if self.serves_a_study else work
         if work.program.resources.after:
             raise InvalidInput(
@@ -125,7 +127,11 @@ class SageMakerBackend(Backend):
             materials = self._materials.fingerprint(work.program)
             parts = dict(materials.parts)
             parts["the block's image"] = settings.image or f"pytorch {settings.pytorch_version or 'newest'}"
-        request = self._order(work, first_attempt(self, work, digest(""), "", Fingerprint(parts))).request
+        attempt = first_attempt(self, work, digest(""), "", Fingerprint(parts))
+        if is_capped:
+            first = self._define(work.program, attempt).machine.instance_type
+            require_bounds(self.aws, [first, *settings.fallback_instance_types], work.program.resources)
+        request = self._order(work, attempt).request
         if isinstance(work, TuningRequest):
             return replace(materials, parts=self._raw_inputs(request))
         self._machines[work.name].add(machine_of(request))
@@ -177,13 +183,13 @@ class SageMakerBackend(Backend):
         every = (at for last in attempts for at in (*last.continued, last))
         return usage_of(list(filter(None, (self._last_bill(attempt) for attempt in every))))
 
+    def groundwork(self, submission: Submission) -> Groundwork | None:
+        missing = self._missing_environment(submission.work)
+        return Groundwork(missing.first_submission, missing.build) if missing else None
+
     def prepare(self, work: Work, run: Run) -> None:
-        wanted = self._materials.requirements(work.program)
-        if wanted and wanted.id not in self._environments:
-            definition = self._define(
-                work.program, first_attempt(self, work, digest(""), "", Fingerprint({}))
-            )
-            self._environments[wanted.id] = build_environment(self, run, wanted, definition)
+        if missing := self._missing_environment(work):
+            missing.build(run)
 
     def submit(self, submissions: Sequence[Submission], max_parallel: int | None = None) -> None:
         waits = []
@@ -214,8 +220,15 @@ class SageMakerBackend(Backend):
         self._tracker.cancel(attempts)
 
     def withdraw(self, attempt: Attempt) -> bool:
+        """The first answer stands. A spot job that was interrupted waits too, but it has begun."""
         self._tracker.forget([attempt])
-        return super().withdraw(attempt)
+        (status,) = self.poll([attempt])
+        has_begun = "TrainingStartTime" in (self._tracker.seen(attempt) or {})
+        stays = has_begun or (status and status.state not in (JobState.PENDING, JobState.CANCELLED))
+        (gate,) = self.files.publish({attempt.path("gate"): b"" if stays else b"withdrawn\n"})
+        if gate:
+            self.cancel([attempt])
+        return bool(gate)
 
     def read_log(self, attempt: Attempt, cursor: str | None) -> tuple[bytes, str | None]:
         if names.is_tuning(attempt):
@@ -309,11 +322,28 @@ class SageMakerBackend(Backend):
                     "Waiting for it; cancel it and run again to move it."
                 )
 
+    def _missing_environment(self, work: Work) -> Environment | None:
+        if not (wanted := self._materials.requirements(work.program)):
+            return None
+        if wanted.id not in self._environments:
+            attempt = first_attempt(self, work, digest(""), "", Fingerprint({}))
+            self._environments[wanted.id] = Environment(self, wanted, self._define(work.program, attempt))
+        return None if (environment := self._environments[wanted.id]).is_built() else environment
+
+    def _set_aside(self, tuning: Tuning, attempt: Attempt) -> float:
+        """What installing a capped search's requirements has cost, and can yet cost."""
+        if not tuning.max_cost:
+            return 0
+        (spending := Spending(self.files, attempt.folder)).read()
+        to_come = Purse(self, spending, tuning.max_cost).worst_before(Submission(attempt, tuning))
+        return spending.spent + max(spending.reserved, to_come)
+
     def _define(self, training: Program, attempt: Attempt) -> Definition:
         assert isinstance(training, Training)
         wanted = self._materials.requirements(training)
         planned = f"{self.files.root}/BUILT-FIRST/model.tar.gz"
-        built = self._environments.get(wanted.id, planned) if wanted else None
+        known = self._environments.get(wanted.id) if wanted else None
+        built = ((known and known.location) or planned) if wanted else None
         return define(self.aws, self.files, training, self._materials.source(training), attempt, built)
 
     def _order(self, work: Work, attempt: Attempt) -> _Order:
@@ -325,7 +355,9 @@ class SageMakerBackend(Backend):
             if isinstance(work, Tuning):
                 earlier = self.earlier_part(work, attempt)
                 definition = self._define(work.trial(len(earlier.result.trials) if earlier else 0), attempt)
-                request = tuning_request(aws, work, definition, attempt, earlier)
+                request = tuning_request(
+                    aws, work, definition, attempt, earlier, self._set_aside(work, attempt)
+                )
                 # A cap may have left it fewer trials than were asked for.
                 done = earlier.trials_spent if earlier else 0
                 budget = min(trial_budget(work), done + trials_in(request))

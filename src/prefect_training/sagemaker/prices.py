@@ -15,13 +15,17 @@ _WARM = ("InUse", "Available")
 
 def price_of(aws: Aws, instance_type: str) -> float | None:
     """For one instance and hour, on demand. Spot jobs have the same price, and are billed for less time."""
-    if aws.price_per_hour is not None:
-        return aws.price_per_hour
-    if aws.settings.hourly_price is not None and instance_type == aws.settings.instance_type:
-        return aws.settings.hourly_price
+    settings = aws.settings
+    own = settings.hourly_price if aws.price_per_hour is None else aws.price_per_hour
+    is_fallback = instance_type in settings.fallback_instance_types
+    if own is not None and (
+        instance_type == settings.instance_type or not (settings.instance_type or is_fallback)
+    ):
+        return own
     if instance_type not in aws.listed_prices:
         aws.listed_prices[instance_type] = _listed(aws, instance_type)
-    return aws.listed_prices[instance_type]
+    # The block's price may be that of a far smaller type, so it is a last resort.
+    return aws.listed_prices[instance_type] or (own if is_fallback else None)
 
 
 def most_seconds(request: Json) -> float:

@@ -116,8 +116,14 @@ class TuningJob:
             model=details.get("ModelArtifacts", {}).get("S3ModelArtifacts", ""),
             error=cause and f"SageMaker job {name} {cause}",
             compute=self.aws.name,
-            cost=cost_of(self.aws, details) or 0,
+            cost=cost_of(self.aws, details or self._estimate(start, end)) or 0,
         )
+
+    def _estimate(self, start: datetime | None, end: datetime | None) -> Json:
+        """For a trial whose own record has not been read. Spot makes its bill smaller."""
+        machine = self.reply.get("TrainingJobDefinition", {}).get("ResourceConfig", {})
+        seconds = (end - start).total_seconds() if start and end else 0
+        return {"ResourceConfig": machine, "TrainingTimeInSeconds": seconds}
 
     def result(self, trials: list[Trial], usage: dict[str, float]) -> TuningResult:
         return TuningResult(

@@ -5,10 +5,11 @@ from typing import Any
 
 from prefect_training.errors import InvalidInput
 from prefect_training.jobs.attempts import Attempts
+from prefect_training.jobs.backend import Submission
 from prefect_training.jobs.causes import last_error
 from prefect_training.jobs.identity import identify, label
 from prefect_training.jobs.logs import last_lines
-from prefect_training.jobs.records import Attempt
+from prefect_training.jobs.records import Attempt, job_folder, latest_attempts
 from prefect_training.jobs.run import Run
 from prefect_training.jobs.secrets import redact
 from prefect_training.jobs.spending import Purse, Spending
@@ -18,7 +19,7 @@ from prefect_training.jobs.tracked import Tracked
 from prefect_training.sagemaker import logs
 from prefect_training.sagemaker.aws import Denied, Json
 from prefect_training.sagemaker.backend import SageMakerBackend
-from prefect_training.sagemaker.capping import Allowance, allowance
+from prefect_training.sagemaker.capping import Allowance, allowance, trials_in, with_costs
 from prefect_training.sagemaker.names import BUDGET_TAG, CONTINUES_TAG
 from prefect_training.sagemaker.patience import since_end
 from prefect_training.sagemaker.results import History, TuningJob, find_job, got_no_instance, read_history
@@ -29,12 +30,12 @@ from prefect_training.sagemaker.tuning_request import (
     TuningRequest,
     time_budget,
     trial_budget,
-    trials_in,
 )
+from prefect_training.training.description import Training
 from prefect_training.training.metrics import names_seen
 from prefect_training.tuning.description import Tuning
 from prefect_training.tuning.edits import refuse_edit
-from prefect_training.tuning.keys import record_opening
+from prefect_training.tuning.keys import record_opening, warn_of_a_dropped_cap
 from prefect_training.tuning.ledger import Ledger
 from prefect_training.tuning.result import Trial, TuningFailed, TuningResult
 from prefect_training.tuning.wording import quote_failures
@@ -74,6 +75,13 @@ class _Watch:
                 self._ended[trial.job_id] = trial
 
 
+class _GroundworkPurse(Purse):
+    """A tuning job is held to the cap by its number of trials, and so reserves nothing here."""
+
+    def worst_case(self, submission: Submission) -> float:
+        return super().worst_case(submission) if isinstance(submission.work, Training) else 0
+
+
 class Search:
     def __init__(self, tuning: Tuning | Mapping[str, Any], backend: SageMakerBackend, run: Run) -> None:
         self._work = (
@@ -84,14 +92,16 @@ class Search:
         self._given = tuning
         self._backend = backend
         self._run = run
+        self._cap = tuning.max_cost if isinstance(tuning, Tuning) else None
+        identity = identify(self._work, run.scope, backend.place)
+        self._folder = job_folder(backend.files.root, self._work.name, identity)
+        self._spending = Spending(backend.files, self._folder)
         self._supervisor = Supervisor(
             backend,
             run,
             is_useful=lambda attempt: "BestTrainingJob" in (backend.last_reply(attempt) or {}),
-            # It stays empty: the cap is in each request's number of trials.
-            purse=Purse(backend, Spending(backend.files, backend.files.root), None),
+            purse=_GroundworkPurse(backend, self._spending, self._cap),
         )
-        self._cap = tuning.max_cost if isinstance(tuning, Tuning) else None
         self._within_the_cap: set[Attempt] = set()
         self._watch: _Watch | None = None
         # For each failed trial's job: the script's last error, or what it printed in place of the objective.
@@ -105,6 +115,10 @@ class Search:
         """With `detach` it returns, with no trials, as soon as a tuning job is under way."""
         supervisor = self._supervisor
         self._claim_key(records=True)
+        if isinstance(self._work, Tuning):
+            self._spending.read()
+        if history := self._cut_short_at_the_cap():
+            return self._presented(history.result, history.jobs[-1])
         with supervisor.guard():
             (job,) = supervisor.attach([self._work])
             while True:
@@ -117,7 +131,7 @@ class Search:
                 history = self._history(job)
                 # Logs that were incomplete as their trials ended have arrived by now.
                 self._causes.clear()
-                result = self._presented(history.result)
+                result = self._presented(history.result, history.jobs[-1])
                 on_progress(result)
                 retried: tuple[JobState, ...] = ()
                 if self._has_budget_left(job, history):
@@ -129,7 +143,7 @@ class Search:
                     )
                 else:
                     break
-                if not self._can_pay_for_more(job, history):
+                if not self._can_pay_for_more(job.attempt, history):
                     break
                 self._run.log.info(f"{result.id} {why}. Another tuning job does the rest.")
                 Attempts(self._backend, self._run).advance({job: retried})
@@ -156,18 +170,33 @@ class Search:
                 )
             self._run.searches.add(ledger.id)
         if records and not self._run.notes.is_replay(f"open {ledger.id}"):
+            warn_of_a_dropped_cap(ledger, tuning, self._run)
             ledger.open(self._nothing(ledger.id))
             record_opening(ledger, given, identity, self._run, trial_budget(tuning))
 
     def _allowance(self, reply: Json, attempt: Attempt) -> Allowance:
         assert self._cap
-        return allowance(self._backend.aws, self._cap, reply["TrainingJobDefinition"], attempt)
+        trial = reply["TrainingJobDefinition"]
+        return allowance(self._backend.aws, self._cap, trial, attempt, self._spending.spent)
 
-    def _can_pay_for_more(self, job: Tracked, history: History) -> bool:
+    def _cut_short_at_the_cap(self) -> History | None:
+        """The trials of a search that was stopped or failed, if no money is left for the rest."""
+        if not (self._cap and isinstance(self._work, Tuning)):
+            return None
+        if not (last := latest_attempts(self._backend.files, [self._folder]).get(self._folder)):
+            return None
+        (status,) = self._backend.poll([last])
+        if status and (not status.state.ended or status.state is JobState.COMPLETED):
+            return None
+        history = self._backend.earlier_part(self._work, _after(last))
+        return (
+            history if history and history.result.best and not self._can_pay_for_more(last, history) else None
+        )
+
+    def _can_pay_for_more(self, last: Attempt, history: History) -> bool:
         if not self._cap:
             return True
-        following = job.attempt.model_copy(update={"number": job.attempt.number + 1})
-        if not (left := self._allowance(history.jobs[-1].reply, following)).covers(1):
+        if not (left := self._allowance(history.jobs[-1].reply, _after(last))).covers(1):
             self._run.log.warning(
                 f"The search ends after {history.trials_spent} trials: {left.spent:.4g} of max_cost "
                 f"{left.cap:g} is spent, and one more could pass it. Raise max_cost to go on."
@@ -200,7 +229,7 @@ class Search:
                     self._watch = _Watch(current)
                 news = self._watch.news(current)
             if news:
-                on_progress(self._presented(news))
+                on_progress(self._presented(news, current))
         return False
 
     def _history(self, job: Tracked) -> History:
@@ -227,12 +256,12 @@ class Search:
             fields = {field: getattr(self._work, field) for field in fields}
         return TuningResult(name=self._work.name, id=name, trials=[], **fields)
 
-    def _presented(self, result: TuningResult) -> TuningResult:
+    def _presented(self, result: TuningResult, job: TuningJob) -> TuningResult:
         """With the user's own name and ranges, and without the job's secrets."""
         trials = [self._explained(trial) if trial.error else trial for trial in result.trials]
         space = self._work.space if isinstance(self._work, Tuning) else result.space
-        update = {"name": self._work.name, "space": space, "trials": trials, "max_cost": self._cap}
-        return result.model_copy(update=update)
+        update = {"name": self._work.name, "space": space, "trials": trials}
+        return with_costs(result.model_copy(update=update), job, self._spending, self._cap)
 
     def _explained(self, trial: Trial) -> Trial:
         env, name = self._work.program.env, trial.job_id
@@ -330,6 +359,10 @@ class Search:
     def _with_log(self, trial: Trial) -> str:
         lines = last_lines(logs.tail(self._backend.aws, trial.job_id))[-_QUOTED_LINES:]
         return "\n".join([trial.error, *([f"Last lines of {trial.log}:", *lines] if lines else [])])
+
+
+def _after(attempt: Attempt) -> Attempt:
+    return attempt.model_copy(update={"number": attempt.number + 1})
 
 
 def _state(job: Tracked) -> JobState:

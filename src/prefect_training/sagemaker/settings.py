@@ -47,7 +47,7 @@ class Settings(BaseModel):
         ge=0,
         allow_inf_nan=False,
         title="Hourly price",
-        description="The on-demand price of the instance type alone, in place of the listed one.",
+        description="The earlier name of Price per hour, which wins if both are set.",
     )
     image: Word | None = Field(
         None,

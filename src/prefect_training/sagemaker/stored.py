@@ -7,9 +7,11 @@ from prefect_training.errors import TrainingError
 from prefect_training.jobs import stopping
 from prefect_training.jobs.files import Files
 from prefect_training.jobs.records import Attempt
+from prefect_training.jobs.spending import Spending
 from prefect_training.jobs.states import JobState
 from prefect_training.sagemaker.backend import SageMakerBackend
-from prefect_training.sagemaker.names import is_tuning
+from prefect_training.sagemaker.capping import with_costs, worst_trial
+from prefect_training.sagemaker.names import BUDGET_TAG, is_tuning
 from prefect_training.sagemaker.results import TuningJob, read_history
 from prefect_training.sagemaker.statuses import trial_counts
 from prefect_training.sagemaker.studies import tuning_attempt
@@ -43,14 +45,13 @@ class StoredTuningJob(StoredSearch):
         status = attempt and self.backend.poll([attempt])[0]
         if not (attempt and status and (reply := self.backend.last_reply(attempt))):
             return Standing("stopped", self.ledger.heading(), False)
-        news = (status.job_id, status.state, trial_counts(reply))
+        news, job = (status.job_id, status.state, trial_counts(reply)), TuningJob(self.backend.aws, reply)
         if not self._read or self._read[0] != news:
-            self._read = (
-                news,
-                self._presented(read_history(TuningJob(self.backend.aws, reply)).result, attempt),
-            )
+            self._read = (news, self._presented(job, attempt))
         result = self._read[1]
         ending: SearchState = "finished" if status.state is JobState.COMPLETED and result.best else "stopped"
+        if ending == "finished" and self._has_money_and_trials_left(job, result):
+            ending = "waiting with no driver"
         return Standing(ending if status.state.ended else "running", result, not status.state.ended)
 
     def histories(self) -> Mapping[int, Sequence[float]]:
@@ -65,14 +66,22 @@ class StoredTuningJob(StoredSearch):
         stopping.cancel(self.backend, self.run, alive := self.living())
         return alive
 
-    def _presented(self, result: TuningResult, attempt: Attempt) -> TuningResult:
-        opening = self.ledger.latest(Opening)
+    def _has_money_and_trials_left(self, job: TuningJob, result: TuningResult) -> bool:
+        """A cap gives the service its trials in instalments, and only a caller asks for the next."""
+        if not (result.max_cost and result.budget) or float(job.tags[BUDGET_TAG].split()[0]) >= result.budget:
+            return False
+        return result.cost + worst_trial(job) <= result.max_cost
+
+    def _presented(self, job: TuningJob, attempt: Attempt) -> TuningResult:
+        result, opening = read_history(job).result, self.ledger.latest(Opening)
+        (spending := Spending(self.backend.files, attempt.folder)).read()
         update = {
             "name": attempt.name,
             "space": self.tuning.space if self.tuning else result.space,
             "trials": [trial for trial in result.trials if trial.state != "running"],
             "running": [trial for trial in result.trials if trial.state == "running"],
             "budget": opening and opening.budget,
-            "max_cost": opening and opening.max_cost,
         }
-        return result.model_copy(update=update)
+        return with_costs(
+            result.model_copy(update=update), job, spending, opening.max_cost if opening else None
+        )

@@ -76,19 +76,20 @@ def trial_budget(tuning: Tuning) -> int:
     return int(min(tuning.trial_budget, combinations(tuning.space)))
 
 
-def trials_in(job: Json) -> int:
-    """How many a request of ours, or the job that it made, may run."""
-    return int(job["HyperParameterTuningJobConfig"]["ResourceLimits"]["MaxNumberOfTrainingJobs"])
-
-
 def time_budget(tuning: Tuning) -> int | None:
     return seconds(tuning.max_time) if tuning.max_time else None
 
 
 def tuning_request(
-    aws: Aws, tuning: Tuning, definition: Definition, attempt: Attempt, earlier: History | None
+    aws: Aws,
+    tuning: Tuning,
+    definition: Definition,
+    attempt: Attempt,
+    earlier: History | None,
+    set_aside: float = 0,
 ) -> Json:
-    """`earlier` is the part of this search that other tuning jobs have done; this one does the rest."""
+    """`earlier` is the part of this search that other tuning jobs have done; this one does the rest.
+    `set_aside` is what the cap has to cover besides trials."""
     trials, time_left, seed = trial_budget(tuning), time_budget(tuning), tuning.seed
     if earlier:
         trials = max(1, trials - earlier.trials_spent)
@@ -102,7 +103,7 @@ def tuning_request(
         **shared_fields(aws.settings, definition, attempt),
     )
     if tuning.max_cost:
-        left = allowance(aws, tuning.max_cost, trial, attempt)
+        left = allowance(aws, tuning.max_cost, trial, attempt, set_aside)
         trials = left.trials_of(trials, is_grid=tuning.strategy == "grid")
     return given(
         HyperParameterTuningJobConfig=given(

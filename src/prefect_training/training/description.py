@@ -23,7 +23,7 @@ from pydantic import (
 from prefect_training.errors import InvalidInput
 from prefect_training.files.location import resolved
 from prefect_training.jobs.description import Text
-from prefect_training.jobs.work import Program
+from prefect_training.jobs.work import Program, SpendingCap
 from prefect_training.training import placeholders
 from prefect_training.training.arguments import STYLES
 from prefect_training.training.command import check_words, program_in, script_in, words_of
@@ -114,13 +114,7 @@ class Training(Program):
         title="Source folder",
         description="What the job gets a snapshot of. If unset: the script's folder, or the base folder.",
     )
-    max_cost: float | None = Field(
-        None,
-        gt=0,
-        allow_inf_nan=False,
-        title="Spending cap",
-        description="For a single training, in the unit of the block's price_per_hour.",
-    )
+    max_cost: SpendingCap = None
     requirements: Text | Words | None = Field(
         None,
         title="Requirements",

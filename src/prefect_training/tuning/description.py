@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 
 from prefect_training.jobs.description import Text
 from prefect_training.jobs.units import Duration
-from prefect_training.jobs.work import Work
+from prefect_training.jobs.work import SpendingCap, Work
 from prefect_training.training.description import Located, ParameterName, Training, TrialFacts
 from prefect_training.training.metric import Metric
 from prefect_training.training.metrics import written_default
@@ -86,13 +86,7 @@ class Tuning(Work):
         title="Parallel trials",
         description="One if unset, but trials that ask for a share of a GPU fill a local machine's GPUs.",
     )
-    max_cost: float | None = Field(
-        None,
-        gt=0,
-        allow_inf_nan=False,
-        title="Spending cap",
-        description="In the unit of the blocks' price_per_hour. No job starts that could pass it.",
-    )
+    max_cost: SpendingCap = None
     overflow_after: Duration = Field(
         timedelta(minutes=10),
         title="Overflow after",
@@ -166,7 +160,7 @@ class Tuning(Work):
             rule = "early_stopping" if self.early_stopping else "hyperband"
             raise ValueError(f"{rule} judges by one objective; keep one, or use strategy: asha in its place")
         if self.training.max_cost:
-            raise ValueError("training.max_cost is for a single training; a search has its own max_cost")
+            raise ValueError("training.max_cost is for a single training; move it up, beside max_trials")
         self.training.check_names("space", self.space)
         if both := sorted(self.space.keys() & self.training.hyperparameters.keys()):
             raise ValueError(f"{both[0]} is in both space and training.hyperparameters; remove it from one")

@@ -33,6 +33,11 @@ def _ranges(tuning: Tuning) -> dict[str, Any]:
     return {"space": {name: {"type": tuning.space[name].type, **fields} for name, fields in space.items()}}
 
 
+def warn_of_a_dropped_cap(ledger: Ledger, tuning: Tuning, run: Run) -> None:
+    if not tuning.max_cost and (last := ledger.latest(Opening)) and last.max_cost:
+        run.log.warning(f"This search had max_cost {last.max_cost:g}, and now goes on with no cap.")
+
+
 def record_opening(ledger: Ledger, tuning: Tuning, identity: str, run: Run, budget: int) -> int:
     """Returns the opening's number."""
     ledger.append(describe(tuning), ledger.count(Described) + 1, private=True)

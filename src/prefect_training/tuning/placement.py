@@ -6,12 +6,15 @@ from collections.abc import Collection
 from prefect_training.jobs.backend import Submission
 from prefect_training.jobs.routing import Overflow, Routed
 from prefect_training.jobs.run import Run
+from prefect_training.jobs.secrets import redact
 from prefect_training.jobs.spending import Purse, Spending, format_money
 from prefect_training.jobs.states import JobState
 from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.jobs.tracked import Tracked
 from prefect_training.jobs.units import format_duration
 from prefect_training.tuning.description import Tuning
+from prefect_training.tuning.search import Search
+from prefect_training.tuning.trials import trial_training
 
 
 def forecast(tuning: Tuning, backend: Routed, run: Run) -> dict[str, str]:
@@ -31,8 +34,26 @@ def forecast(tuning: Tuning, backend: Routed, run: Run) -> dict[str, str]:
             for name, most in zip(names, placement.worst_cases, strict=True)
             if most
         ]
-        facts["Cost"] = "\n".join([*each, f"the search: {purse.forecast(worst, tuning.trial_budget)}"])
+        if before := placement.worst_before:
+            each.append(f"installing the requirements: at most {format_money(before)}")
+        whole = purse.forecast(before + worst * tuning.trial_budget)
+        facts["Cost"] = "\n".join([*each, f"the search: {whole}"])
     return facts
+
+
+def plan_a_move(tuning: Tuning, backend: Routed, run: Run) -> str:
+    """What the overflow would be sent."""
+    if not (overflow := backend.overflow):
+        return ""
+    trial = Supervisor(backend, run).first_submission(
+        trial_training(tuning, 0, Search(tuning, "").suggest(0))
+    )
+    plan = redact(backend.plan(_moved(trial, overflow)), tuning.training.env)
+    return f"\n\nA trial that moves to {overflow.elsewhere.name}:\n{plan}"
+
+
+def _moved(trial: Submission, overflow: Overflow) -> Submission:
+    return Submission(trial.attempt.model_copy(update={"elsewhere": overflow.elsewhere}), trial.work)
 
 
 class Placement:
@@ -41,23 +62,25 @@ class Placement:
     def __init__(
         self, tuning: Tuning, supervisor: Supervisor, purse: Purse, overflow: Overflow | None
     ) -> None:
-        self._patience = tuning.overflow_after
+        self._patience, self._cap = tuning.overflow_after, tuning.max_cost
         self._supervisor, self._purse, self._overflow = supervisor, purse, overflow
         # The most that a trial can cost on the first compute, and then on the overflow.
         self.worst_cases = [0.0]
+        # The most that can be spent before the first trial, on installing its requirements.
+        self.worst_before = 0.0
         self._stay: set[str] = set()
 
     def check(self, trial: Submission) -> None:
         """Refuse what either compute cannot run, or the cap cannot pay for."""
         choices = [trial]
         if overflow := self._overflow:
-            (overflow.planner or overflow.backend).check(overflow.planned(trial.work))
-            choices.append(
-                Submission(trial.attempt.model_copy(update={"elsewhere": overflow.elsewhere}), trial.work)
-            )
+            there = overflow.planned(trial.work).model_copy(update={"max_cost": self._cap})
+            (overflow.planner or overflow.backend).check(there)
+            choices.append(_moved(trial, overflow))
         for choice in choices:
             self._purse.check(choice)
         self.worst_cases = [self._purse.worst_case(choice) for choice in choices]
+        self.worst_before = sum(map(self._purse.worst_before, choices))
 
     @property
     def is_at_the_cap(self) -> bool:
@@ -73,7 +96,9 @@ class Placement:
         for job in jobs:
             if not (self._can_move(job) and self._has_waited_enough(job)):
                 continue
-            if (worst := self.worst_cases[1]) and not self._purse.has(self._owed(jobs, job) + worst):
+            # What it holds where it waits comes free as it leaves.
+            held = self.worst_cases[0] if self._purse.spending.covers(job.attempt) else 0
+            if (worst := self.worst_cases[1]) and not self._purse.has(self._owed(jobs, job) + worst - held):
                 return
             if not self._supervisor.withdraw(job, self._overflow.elsewhere):
                 self._stay.add(job.attempt.job_name)
