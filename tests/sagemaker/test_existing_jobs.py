@@ -1,5 +1,6 @@
 """Raw requests, and the results and models of tuning jobs that someone else started."""
 
+import io
 import json
 import os
 
@@ -213,7 +214,7 @@ def test_a_file_that_differs_from_its_checksum_is_not_accepted(aws, tmp_path):
     aws.put("plain/model.pt")
     backend = aws.block().backend()
     backend.aws.client("s3").meta.events.register(
-        "after-call.s3.ListObjectsV2", lambda parsed, **_: parsed["Contents"][0].update(ETag="0" * 32)
+        "after-call.s3.GetObject", lambda parsed, **_: parsed.update(Body=io.BytesIO(b"dada"))
     )
     with pytest.raises(TransientError, match="checksum differs"):
         backend.fetch_model(f"s3://{aws.bucket}/plain", tmp_path)
