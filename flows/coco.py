@@ -9,7 +9,7 @@ from prefect import flow
 from prefect_training.archive import Limits
 from prefect_training.archive.command import checksums
 from prefect_training.archive.sources import is_remote, without_secrets
-from prefect_training.archive.unpack import DEFAULT_LIMITS
+from prefect_training.archive.unpack import DEFAULT_LIMITS, codec_name
 from prefect_training.blocks.choice import ComputeChoice, load_compute
 from prefect_training.blocks.compute import Compute
 from prefect_training.cli.command_line import run_command
@@ -46,6 +46,10 @@ JobResources = Annotated[
 MaxMembers = Annotated[int, form_field(title="Most files to unpack")]
 MaxBytes = Annotated[int, form_field(title="Most bytes to unpack")]
 MaxRatio = Annotated[float, form_field(title="Most expansion", description="Unpacked size over packed size.")]
+Encoding = Annotated[
+    str | None,
+    form_field(title="Encoding of names", description="For a zip whose names are not UTF-8: gbk, cp437, ..."),
+]
 
 
 @flow(name="coco", flow_run_name=named_after("prepare", "data", otherwise="drawn shapes"))
@@ -64,6 +68,7 @@ def coco(
     key: Key = None,
     dry_run: DryRun = False,
     notify: Notify = None,
+    metadata_encoding: Encoding = None,
 ) -> CocoDataset | None:
     """Unpack a COCO data set on the compute, check it, and show its classes and a few images.
 
@@ -74,6 +79,7 @@ def coco(
         show_plan(plan(data, destination, block))
         return None
     check_sources(data, block)
+    codec_name(metadata_encoding)
     folder = begin("coco", key, output, block)
     dataset = prepare_coco(
         data or drawn_shapes(),
@@ -82,6 +88,7 @@ def coco(
         deep=deep,
         sha256=sha256,
         limits=Limits(max_members, max_bytes, max_ratio),
+        metadata_encoding=metadata_encoding,
         resources=resources,
         output=folder,
         key=key,

@@ -113,6 +113,17 @@ def test_the_flow_runs_from_its_command_line(archive, tmp_path, capsys):
     assert {"report.html", "classes.png", "samples.jpg"} <= set(os.listdir(tmp_path / "out"))
 
 
+def test_the_flow_takes_the_encoding_of_a_zips_names(folder, tmp_path, capsys):
+    files = {name.encode("cp437"): data for name, data in {**contents(folder), "Öl.txt": b"1"}.items()}
+    arguments = [str(write_zip(tmp_path / "a.zip", files)), "--destination", str(tmp_path / "there")]
+    arguments += ["--output", str(tmp_path / "out")]
+    with pytest.raises(SystemExit):
+        coco_flow.main([*arguments, "--metadata-encoding", "western"])
+    assert "'western' is not an encoding" in capsys.readouterr().err
+    coco_flow.main([*arguments, "--metadata-encoding", "cp437"])
+    assert (tmp_path / "there/Öl.txt").read_bytes() == b"1"
+
+
 def test_over_ssh_the_work_is_done_on_the_cluster(login_node, archive, folder, tmp_path):  # noqa: F811
     if not login_node.worker_only:
         pytest.skip("hiding a folder from the login node needs `unshare --mount`")
