@@ -81,3 +81,16 @@ def test_a_zip_inside_a_cut_one_is_not_taken_for_a_self_extractor(tmp_path):
     outer.write_bytes(outer.read_bytes()[:-30])
     with pytest.raises(BadArchive, match="is damaged"):
         unarchive(outer, tmp_path / "out")
+
+
+def test_what_the_first_release_unpacked_as_cp437_can_still_be_mended(tmp_path, monkeypatch):
+    archive, out = (
+        write_zip(tmp_path / "a.zip", {"Öl".encode("cp437"): b"1", "ä".encode(): b"2"}),
+        tmp_path / "out",
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(Zip, "decoded", lambda _, raw, *__: "Öl" if raw == b"\x99l" else raw.decode())
+        unarchive(archive, out)
+    for name in ("Öl", "ä"):
+        (out / name).unlink()
+    assert (unarchive(archive, out).action, contents(out)) == ("mended", {"Öl": b"1", "ä": b"2"})

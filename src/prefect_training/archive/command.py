@@ -56,6 +56,9 @@ def main(argv: list[str]) -> None:
     )
     parser.add_argument("destination", metavar="DEST", help="the folder to unpack into")
     add_unpacking_options(parser)
+    parser.add_argument(
+        "--recheck", action="store_true", help="on a repeat, look at every file even if there are over 20,000"
+    )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     options = parser.parse_args(argv)
 
@@ -68,6 +71,7 @@ def main(argv: list[str]) -> None:
             workers=options.workers,
             progress=progress,
             metadata_encoding=options.metadata_encoding,
+            recheck=options.recheck,
         )
     for warning in result.warnings:
         print(f"Warning: {warning}", file=sys.stderr)

@@ -12,6 +12,8 @@ from prefect_training.errors import InvalidInput
 FILE, FOLDER, SYMLINK, HARD_LINK, SPECIAL = "file", "folder", "symlink", "hard link", "special"
 CHUNK = 1 << 20
 NANOSECONDS = 10**9
+# How the first release read a zip's names.
+UTF8_OR_CP437 = "utf-8, or else cp437"
 BUFFERS = threading.local()
 
 

@@ -47,6 +47,12 @@ def write_record(path: str, record: Receipt) -> None:
     os.replace(f"{path}.new", path)
 
 
+def totals(entries: Entries) -> tuple[int, int]:
+    """How many files, and how many bytes."""
+    sizes = [size for kind, size, _ in entries.values() if kind != FOLDER]
+    return len(sizes), sum(sizes)
+
+
 def scan(root: str) -> Entries:
     entries: Entries = {}
     folders = [""]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
+from prefect_training.archive.gzips import open_gzip
 from prefect_training.archive.members import (
     CHUNK,
     BadArchive,
@@ -76,7 +77,7 @@ class PlainTar:
 class Loaded(NamedTuple):
     """A member's content, read ahead so that another thread can write it."""
 
-    data: bytes
+    data: memoryview
     extents: list[tuple[int, int]] | None
 
 
@@ -92,29 +93,40 @@ class CompressedTar:
         self.compression = compression
         self.limits = limits
         self.stream = decompressing(name, file, compression)
-        self.offset = 0
+        # The latest piece of the tar, and where it starts. Members are views of such pieces, not copies.
+        self.piece, self.start = memoryview(b""), 0
+        # Once glibc has freed a block this large, it stops handing each freed piece back to the system.
+        bytes(30 << 20)
 
-    def read(self, size: int) -> bytes:
+    def next_piece(self) -> bool:
+        self.start += len(self.piece)
         try:
-            data: bytes = self.stream.read(size)
+            # The first header says whether this is a tar at all, whatever is wrong further on.
+            self.piece = memoryview(self.stream.read(CHUNK if self.start else BLOCK))
         except EOFError:
             raise cut_short(self.name, f"its {self.compression} data stops in the middle") from None
         except Exception as error:  # Each library has error types of its own.
             if getattr(error, "errno", None) or isinstance(error, MemoryError):
                 raise
             raise damaged(self.name, f"its {self.compression} data is corrupt ({error})") from None
-        self.offset += len(data)
-        return data
+        return bool(self.piece)
 
-    def read_at(self, size: int, offset: int) -> bytes:
+    def view_at(self, size: int, offset: int) -> memoryview:
         # Headers can be a bomb too, and they count towards no member's size.
         self.limits.check_expansion(self.name, offset, self.size)
-        while self.offset < offset:
-            if not self.read(min(CHUNK, offset - self.offset)):
+        while offset > self.start + len(self.piece):
+            if not self.next_piece():
                 raise cut_short(self.name, "the tar inside it ends in the middle of a file")
-        data = self.read(size)
+        end = offset + size
+        parts = [self.piece[offset - self.start : end - self.start]]
+        while end > self.start + len(self.piece) and self.next_piece():
+            parts.append(self.piece[: end - self.start])
+        return parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
+
+    def read_at(self, size: int, offset: int) -> bytes:
+        data = bytes(self.view_at(size, offset))
         if offset == 0 and data != ZEROS and not is_header(data):
-            self.read(16 * CHUNK - BLOCK)  # If it is damage, the decompressor will say so.
+            self.view_at(16 * CHUNK, len(data))  # If it is damage, the decompressor will say so.
             raise BadArchive(
                 f"{self.name} is {self.compression} data, but what it holds is not a tar. "
                 "Decompress it yourself, or pack it with tar."
@@ -126,7 +138,7 @@ class CompressedTar:
 
     def load(self, member: Member) -> Member:
         size = member.size if member.detail is None else sum(length for _, length in member.detail)
-        data = self.read_at(size, member.offset)
+        data = self.view_at(size, member.offset)
         if len(data) < size:
             raise cut_short(self.name, f"it ends inside {member.path!r}")
         return Member(*member[:-2], 0, Loaded(data, member.detail))
@@ -136,7 +148,7 @@ class CompressedTar:
 
     def copy(self, member: Member, output: int) -> None:
         if not isinstance(member.detail, Loaded):
-            copy_in_chunks(self.name, self.read_at, member, output)
+            copy_in_chunks(self.name, self.view_at, member, output)
             return
         data, extents = member.detail
         if extents is None:
@@ -149,13 +161,7 @@ class CompressedTar:
 
 def decompressing(name: str, file: BinaryIO, compression: str) -> Any:
     if compression == "gzip":
-        try:
-            from zlib_ng.gzip_ng import GzipNGFile
-        except ImportError:
-            import gzip
-
-            return gzip.GzipFile(fileobj=file)
-        return GzipNGFile(fileobj=file)  # type: ignore[no-untyped-call]
+        return open_gzip(file)
     if compression == "bzip2":
         import bz2
 

@@ -27,12 +27,19 @@ def default_workers() -> int:
 
 
 class Pool:
-    """Runs calls on threads. The first error stops the rest, and is raised in the submitting thread."""
+    """Runs calls on threads. The first error stops the rest, and is raised in the submitting thread.
 
-    def __init__(self, workers: int) -> None:
-        self.queue: Queue[Callable[[], None] | None] = Queue(maxsize=2)
+    `spread` is for a submitter that has little to do, and calls that hold little memory. More of them may
+    wait, and each thread keeps to cores of its own: on a busy machine, they are otherwise drawn onto one.
+    """
+
+    def __init__(self, workers: int, spread: bool = False) -> None:
+        self.queue: Queue[Callable[[], None] | None] = Queue(maxsize=16 if spread else 2)
         self.error: BaseException | None = None
-        self.threads = [threading.Thread(target=self.work, daemon=True) for _ in range(workers)]
+        cores = sorted(os.sched_getaffinity(0)) if spread and hasattr(os, "sched_getaffinity") else []
+        self.threads = [
+            threading.Thread(target=self.work, args=[cores[n::workers]], daemon=True) for n in range(workers)
+        ]
 
     def __enter__(self) -> Pool:
         for thread in self.threads:
@@ -48,7 +55,10 @@ class Pool:
         if self.error and not error:
             raise self.error
 
-    def work(self) -> None:
+    def work(self, cores: list[int]) -> None:
+        if cores:
+            with suppress(OSError):
+                os.sched_setaffinity(0, cores)
         while call := self.queue.get():
             try:
                 if not self.error:

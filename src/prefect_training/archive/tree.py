@@ -78,9 +78,9 @@ class Tree:
         self.folders: dict[str, Member] = {}
         self.symlinks: dict[str, tuple[str, Member]] = {}
         self.batch: list[Member] = []
-        self.batch_bytes = 0
 
     def add(self, reader: Reader, members: Iterable[Member], report: Callable[[int], None]) -> None:
+        start = 0
         for member in members:
             path, kind = member.path, member.kind
             parent = path.rpartition("/")[0]
@@ -102,9 +102,11 @@ class Tree:
                 self.write(reader, [member])
                 report(reader.position(member))
             else:
+                if not self.batch:
+                    start = member.offset
                 self.batch.append(reader.load(member))
-                self.batch_bytes += member.size
-                if len(self.batch) >= BATCH_FILES or self.batch_bytes >= BATCH_BYTES:
+                # What lies between its members counts too: a batch of a compressed tar holds that in memory.
+                if len(self.batch) >= BATCH_FILES or abs(member.offset - start) + member.size >= BATCH_BYTES:
                     self.flush(reader)
                     report(reader.position(member))
             self.kinds[path] = kind
@@ -113,7 +115,7 @@ class Tree:
     def flush(self, reader: Reader) -> None:
         if self.batch:
             self.pool.submit(partial(self.write, reader, self.batch))
-            self.batch, self.batch_bytes = [], 0
+            self.batch = []
 
     def make_folders(self, name: str, folder: str, for_path: str) -> None:
         missing = []
@@ -217,7 +219,7 @@ def write_tree(
 
     root = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        with Pool(workers) as pool:
+        with Pool(workers, spread=all(reader.seekable for reader in readers)) as pool:
             tree = Tree(root, pool, forbid_resuming)
             for reader in readers:
                 reached(0)

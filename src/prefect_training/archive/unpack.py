@@ -13,7 +13,8 @@ from typing import Any, Literal, NamedTuple
 from prefect_training.archive import records
 from prefect_training.archive.destination import Destination, remove_tree
 from prefect_training.archive.formats import open_reader
-from prefect_training.archive.members import BadArchive, NeedsOption
+from prefect_training.archive.glance import read_glance, write_glance
+from prefect_training.archive.members import UTF8_OR_CP437, BadArchive, NeedsOption
 from prefect_training.archive.parts import Joined
 from prefect_training.archive.progress import Report, readable
 from prefect_training.archive.records import Entries, Receipt
@@ -63,6 +64,7 @@ def unarchive(
     s3_client: Any = None,
     known_as: Sequence[str] = (),
     metadata_encoding: str | None = None,
+    recheck: bool = False,
 ) -> Unpacked:
     """Make `destination` hold the contents of the archives. Safe to repeat, to kill and to race.
 
@@ -77,6 +79,8 @@ def unarchive(
         s3_client: A boto3 client, if the default credentials will not do.
         known_as: The locations that `sources` are copies of. A later copy then replaces this one's files.
         metadata_encoding: The encoding of a zip's names that are not marked as UTF-8, such as `gbk`.
+        recheck: Look at every file even if there are over 20,000. Without it, any that is gone or replaced
+            is still noticed, but a small one that was written to where it lies may not be.
     """
     root = real_folder(destination)
     report = progress or (lambda _: None)
@@ -92,10 +96,10 @@ def unarchive(
         digests, encoding = expected_digests(found, sha256), codec_name(metadata_encoding)
         work = Unpacking(found, digests, place, limits, thread_count(workers), report, encoding)
         # Looking first takes no lock and writes nothing, so a finished data set may be read-only.
-        if finished := work.already_done():
+        if finished := work.already_done(recheck):
             return finished
         with place.locked(report), naming_missing_parts(found):
-            return work.already_done() or work.run()
+            return work.already_done(recheck) or work.run()
 
 
 def extract(
@@ -167,9 +171,19 @@ class Unpacking:
         # The paths to mend, or None to unpack everything.
         self.damage: set[str] | None = None
 
-    def already_done(self) -> Unpacked | None:
+    def already_done(self, recheck: bool) -> Unpacked | None:
+        place = self.place
+        glance = None if recheck else read_glance(place.root, place.record)
+        if glance and (done := self.as_recorded(glance.sample)):
+            return done._replace(files=glance.files, size=glance.size)
+        self.record = records.read_record(place.record)
+        done = self.as_recorded(self.record)
+        if done and self.record and not recheck:
+            write_glance(place.root, place.record, self.record)
+        return done
+
+    def as_recorded(self, record: Receipt | None) -> Unpacked | None:
         root = self.place.root
-        self.record = record = records.read_record(self.place.record)
         verified = record is not None and set(self.digests.values()) <= set(record.verified)
         try:
             self.versions = [[source.name, *source.version()] for source in self.sources]
@@ -219,7 +233,8 @@ class Unpacking:
             place.restore_folders(entries)
         place.clear_staging()
         verified.update(self.digests.values())
-        records.write_record(place.record, Receipt(self.versions, sorted(verified), entries))
+        records.write_record(place.record, record := Receipt(self.versions, sorted(verified), entries))
+        write_glance(place.root, place.record, record)
         remove_tree(place.downloads)
         if place.kept:
             warnings.append(
@@ -249,11 +264,11 @@ class Unpacking:
         place.open_staging(f"{records.FORMAT} {short_hash([self.versions, only and sorted(only)])}")
         sizes = [size for _, size, _ in records.scan(place.staging).values()]
         admission = Admission(self.limits, Room(place.staging, place.root, sum(sizes), len(sizes)), only)
+        # A mend brings back the names that are on record, also those that would now be refused.
+        encoding = self.encoding or (UTF8_OR_CP437 if self.damage else None)
         with ExitStack() as stack:
             files = [stack.enter_context(open(path, "rb")) for path in paths]
-            readers = [
-                open_reader(s.name, file, self.limits, self.encoding) for s, file in zip(self.sources, files)
-            ]
+            readers = [open_reader(s.name, f, self.limits, encoding) for s, f in zip(self.sources, files)]
             warnings = write_tree(
                 readers, place.staging, admission, self.workers, self.report, place.forbid_resuming
             )
@@ -311,8 +326,7 @@ def thread_count(workers: int | None) -> int:
 
 
 def summary(root: str, entries: Entries, action: Action, warnings: list[str]) -> Unpacked:
-    sizes = [size for kind, size, _ in entries.values() if kind != records.FOLDER]
-    return Unpacked(Path(root), len(sizes), sum(sizes), action, tuple(warnings))
+    return Unpacked(Path(root), *records.totals(entries), action, tuple(warnings))
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from prefect_training.archive.members import (
     FOLDER,
     NANOSECONDS,
     SYMLINK,
+    UTF8_OR_CP437,
     BadArchive,
     Member,
     NeedsOption,
@@ -101,8 +102,9 @@ class Zip:
         self, name: str, file: BinaryIO, limits: Limits, metadata_encoding: str | None = None
     ) -> None:
         self.name = name
+        self.lenient = metadata_encoding == UTF8_OR_CP437
         # Many tools write UTF-8 and leave the flag for it unset.
-        self.encoding = metadata_encoding or "utf-8"
+        self.encoding = "utf-8" if self.lenient else metadata_encoding or "utf-8"
         self.limits = limits
         self.fd = file.fileno()
         self.size = os.fstat(self.fd).st_size
@@ -118,6 +120,8 @@ class Zip:
         try:
             return decoded(raw, unicode_field, "utf-8" if flags & UTF8_FLAG else self.encoding)
         except UnicodeError:
+            if self.lenient:
+                return raw.decode("cp437")
             if flags & UTF8_FLAG:
                 raise damaged(self.name, f"the name {raw!r} is marked as UTF-8 and is not") from None
             raise NeedsOption(

@@ -52,6 +52,7 @@ def main(argv: list[str]) -> None:
             limits=Limits(options.max_members, options.max_bytes, options.max_ratio),
             workers=options.workers,
             metadata_encoding=options.metadata_encoding,
+            recheck=True,
             progress=stack.enter_context(shown_on(sys.stderr)),
         )
     if options.json:

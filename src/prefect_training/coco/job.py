@@ -46,6 +46,7 @@ class DataRequest(NamedTuple):
             "known_as": self.known_as,
             "progress": progress,
             "metadata_encoding": self.metadata_encoding,
+            "recheck": True,  # Once a task, and before jobs are paid for, so thoroughness comes first.
         }
         if self.any_kind:
             return prepare_any(self.sources[0], self.destination, self.check, **options)
