@@ -63,8 +63,11 @@ class SageMaker(Compute, Settings):
         return self._with_awaited_data(backend)
 
     def forecast_costs(self, tuning: Tuning, run: Run) -> dict[str, str]:
-        """A tuning job's worst case is in the summary of its request."""
-        return super().forecast_costs(tuning, run) if self._needs_study(tuning, self.backend(), run) else {}
+        from prefect_training.sagemaker.search import Search
+
+        if self._needs_study(tuning, backend := self.backend(), run):
+            return super().forecast_costs(tuning, run)
+        return Search(tuning, backend, run).forecast()
 
     def plan_tuning(self, tuning: Tuning | Mapping[str, Any], run: Run) -> str:
         from prefect_training.sagemaker.registry import require_group

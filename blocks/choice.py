@@ -96,7 +96,8 @@ def name_compute(choice: Compute | str | None) -> str:
     return (choice or "").strip().rpartition("/")[2]
 
 
-def load_compute(choice: Compute | str | None, client: Any = None) -> Compute:
+def load_compute(choice: Compute | str | None, client: Any = None, *, field: str = "compute") -> Compute:
+    """`field` is what a refusal calls the choice."""
     if isinstance(choice, Compute):
         return choice
     slug, _, name = (choice or "").strip().lower().partition("/")
@@ -104,16 +105,16 @@ def load_compute(choice: Compute | str | None, client: Any = None) -> Compute:
         return LocalMachine()
     if slug not in compute_kinds() or not name:
         forms = ", ".join(f"{slug}/NAME" for slug in compute_kinds())
-        raise InvalidInput(f"compute: {choice!r} does not name a block. Write one of {forms}.")
+        raise InvalidInput(f"{field}: {choice!r} does not name a block. Write one of {forms}.")
     kind = compute_kinds()[slug]
     try:
         return cast(Compute, kind.load(name, client=client))
     except RuntimeError as error:
         if why := why_not_loaded(error):
-            raise InvalidInput(f"compute: {why}") from None
+            raise InvalidInput(f"{field}: {why}") from None
         raise
     except ValueError:
         raise InvalidInput(
-            f"compute: there is no saved block {slug}/{name}. See `prefect block ls`, "
+            f"{field}: there is no saved block {slug}/{name}. See `prefect block ls`, "
             f"or save one with {kind.__name__}(...).save({name!r})."
         ) from None

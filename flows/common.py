@@ -3,6 +3,7 @@
 import shlex
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -38,7 +39,8 @@ DryRun = Annotated[bool, form_field(title="Dry run", description="Show the choic
 
 def show_plan(plan: str) -> None:
     """A command's dry run is no flow run, and so has no log."""
-    (current_run().log.info if FlowRunContext.get() else print)(plan)
+    with suppress(BrokenPipeError):
+        (current_run().log.info if FlowRunContext.get() else print)(plan)
 
 
 def say_how_to_resume(key: str | None) -> None:

@@ -119,7 +119,9 @@ def hpo(
     tuning = bounded(tuning, max_cost, time_limit)
     tuning = example_on(block, tuning, key) if is_example else tuning
     if overflow:
-        block = overflowing(block, load_compute(overflow), tuning.training, data, check_coco, key)
+        block = overflowing(
+            block, load_compute(overflow, field="overflow"), tuning.training, data, check_coco, key
+        )
     inputs = Inputs(tuning.training, data, block, check_coco)
     inputs.go_on_with_shapes(tuning, key)
     if dry_run:

@@ -19,6 +19,8 @@ from prefect_training.errors import InvalidInput
 from prefect_training.jobs.backend import Backend
 from prefect_training.jobs.forms import form_field
 from prefect_training.jobs.identity import identify, label
+from prefect_training.jobs.spending import open_purse
+from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.tasks.data import plan_data, prepare_data
 from prefect_training.tasks.runs import current_run
 from prefect_training.training.description import Training
@@ -26,6 +28,8 @@ from prefect_training.tuning.description import Tuning
 
 EXAMPLE = Path(prefect_training.__file__).parent / "example"
 SYNTHETIC = "The data is synthetic: drawn shapes in COCO's format. Pass --data to use your own."
+# File systems that only jobs on SageMaker see, so nothing can be done to their data first.
+_MOUNTED = ("efs://", "fsx://")
 LAST_ZERO = re.compile(r"\d+\.\d+0")
 
 Data = Annotated[
@@ -153,8 +157,12 @@ class Inputs:
         return self._compute.awaiting({p.location: sources[n] for n, p in self._plans.items() if p.steps})
 
     def check(self, work: Training | Tuning) -> None:
-        """Refuses data that is not there, and work that the compute cannot run."""
-        self.planner.backend().check(self.planned(work))  # type: ignore[type-var]
+        """Refuses data that is not there, work that the compute cannot run, and a training that its cap
+        cannot pay for."""
+        self.planner.backend().check(planned := self.planned(work))  # type: ignore[type-var]
+        if isinstance(planned, Training) and planned.max_cost:
+            backend = self.planner.routed()
+            open_purse(backend, [Supervisor(backend, current_run()).first_submission(planned)])
 
     def planned(self, work: Work) -> Work:
         return self._filled(work, {name: plan.location for name, plan in self._plans.items()})
@@ -189,6 +197,8 @@ class Inputs:
 
     def _is_prepared(self, name: str) -> bool:
         """A script's own channels reach it as they are written; changing that would change its identity."""
+        if (self._own | self._given)[name].startswith(_MOUNTED) and not self._check_coco:
+            return False
         wanted = name in self._given or self._training.command or self._check(name)
         return self._prepare and bool(wanted)
 

@@ -132,7 +132,7 @@ def choose_final(
     tuning: Tuning, resources: Resources | None, hyperparameters: dict[str, Any] | None, search: bool
 ) -> Training:
     """Its command may name the parameters that the search is going to find."""
-    final = train.choose_training(tuning.training, None, resources, hyperparameters)
+    final = train.choose_training(tuning.training, None, resources, hyperparameters, max_cost=tuning.max_cost)
     to_find = tuple(name for name in tuning.space if search and name not in final.hyperparameters)
     return final.as_trial(tuning.program.trial._replace(sampled=to_find))
 

@@ -36,6 +36,11 @@ def send_note(client: SyncPrefectClient, run_id: UUID, note: str) -> None:
             raise
 
 
+def has_used_a_compute(run_id: UUID) -> bool:
+    with get_client(sync_client=True) as client:
+        return bool(client.filter_flow_run_input(run_id, _NOTE_PREFIX, 1, set()))
+
+
 def cancel_run(run_id: UUID | str, *computes: Compute) -> list[str]:
     """Stop every job that a flow run has started or attached to, and return their names.
 

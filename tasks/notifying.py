@@ -26,6 +26,7 @@ from prefect_training.jobs.identity import slug
 from prefect_training.jobs.secrets import redact
 from prefect_training.jobs.stuck import stuck_listener
 from prefect_training.jobs.work import Work
+from prefect_training.tasks.cancelling import has_used_a_compute
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -75,7 +76,14 @@ def notifying(flow_code: Callable[P, R]) -> Callable[P, R]:
         context = FlowRunContext.get()
         if not (given.get("notify") and context and context.flow_run):
             return flow_code(*args, **kwargs)
-        notifier = _Notifier(load_notifier(given["notify"]), context.flow_run, given.values())
+        try:
+            notifier = _Notifier(load_notifier(given["notify"]), context.flow_run, given.values())
+        except InvalidInput as refusal:
+            if not has_used_a_compute(context.flow_run.id):
+                raise
+            # It has come back to its jobs, which matter more than a block that was deleted meanwhile.
+            get_run_logger().warning(f"{refusal} This run goes on, and sends nothing.")
+            return flow_code(*args, **kwargs)
         if given.get("dry_run"):
             return flow_code(*args, **kwargs)
         summaries = [""]

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from pydantic import ValidationError
 
-from prefect_training import InvalidInput, Job, Training, TuningFailed
+from prefect_training import InvalidInput, Job, Resources, Training, TuningFailed
 from prefect_training.blocks import LocalMachine, SageMaker, SlurmCluster
 from prefect_training.blocks.compute import from_note
 from prefect_training.cli import flow_command, jobs_command, main, searches_command
@@ -77,6 +77,10 @@ def test_what_cannot_hold_is_refused_before_anything_is_written(lab, paid):
     ]:
         with pytest.raises(InvalidInput, match=words):
             hpo.fn(lab.tuning(LIMITED), compute=lab.block, key="key", **given)
+    with pytest.raises(InvalidInput, match="overflow: 'aws' does not name a block"):
+        hpo.fn(lab.tuning(), compute=lab.block, overflow="aws")
+    with pytest.raises(InvalidInput, match="3 is less than the 4"):
+        pipeline.fn(lab.tuning(LIMITED), compute=paid, resources=Resources(time_limit="7194s"), max_cost=3)
     with pytest.raises(InvalidInput, match="raw request"):
         tune.fn(
             {},

@@ -147,6 +147,16 @@ def test_a_wrong_block_is_refused_before_any_job(inbox, compute, tmp_path, name)
     assert not (tmp_path / "work/jobs").exists()
 
 
+def test_a_run_that_comes_back_goes_on_though_its_block_was_deleted(inbox, compute, tmp_path, caplog):
+    work = Job(name="fit", command=["test", "-e", tmp_path / "fixed"])
+    given = {"job": work, "compute": compute, "notify": inbox.block}
+    state = job(**given, return_state=True)
+    CustomWebhookNotificationBlock.delete(inbox.block.partition("/")[2])
+    (tmp_path / "fixed").touch()
+    assert retried(job, state, **given).is_completed()
+    assert "This run goes on, and sends nothing." in caplog.text
+
+
 def test_a_detached_command_would_have_nobody_to_send_it():
     with pytest.raises(InvalidInput, match="searches attach"):
         hpo.fn(detach=True, notify="slack-webhook/lab")

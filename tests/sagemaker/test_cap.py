@@ -100,6 +100,7 @@ def test_a_stopped_tuning_job_with_no_money_left_ends_with_its_best(cloud, searc
 
 def test_a_detached_tuning_job_that_the_cap_kept_small_is_not_the_whole_search(cloud, search, tune):
     block, tuning = cloud.block(**BLOCK), search(BOUNDED, max_cost=10)
+    assert "covers 1 of the 3 trials" in block.forecast_costs(tuning, Run("key"))["Cost"]
     block.detach_tuning(tuning, Run("key"))
     stored = block.stored_search("key", Run("key"))
     eventually(lambda: not stored.look().is_active)

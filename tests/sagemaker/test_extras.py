@@ -5,6 +5,8 @@ import json
 import pytest
 
 from prefect_training import InvalidInput
+from prefect_training.flows.hpo import hpo
+from prefect_training.flows.train import train
 from tests.support.contract import execution, run
 
 VPC = {"subnets": ["subnet-1"], "security_group_ids": ["sg-1"]}
@@ -29,6 +31,15 @@ def test_folders_are_streamed_and_file_systems_are_mounted(scripted, script):
         ["fs-0123456789abcdef0", "EFS", "/", "ro"],
         ["fs-0123456789abcdef1", "FSxLustre", "/mount/coco", "ro"],
     ]
+
+
+@pytest.mark.parametrize("flow", [hpo, train], ids=["hpo", "train"])
+def test_a_flow_leaves_file_systems_as_they_are(flow, aws, search, tmp_path, capsys):
+    fields = {"script": None, "command": "python fit.py", "source": tmp_path / "code"}
+    tuning = search(fields | {"data": {"home": "efs://fs-0123456789abcdef0/a"}})
+    given = {"data": {"scratch": "fsx://fs-0123456789abcdef1/mount/coco"}, "compute": aws.block(**VPC)}
+    flow.fn(tuning if flow is hpo else tuning.training, dry_run=True, **given)
+    assert capsys.readouterr().out.count('"FileSystemDataSource"') == 2
 
 
 def test_a_shortage_moves_the_job_to_the_next_type_at_that_type_s_price(scripted, script, caplog):

@@ -108,7 +108,7 @@ def _run(
 ) -> None:
     offline = {"compute": read_compute(arguments["compute"])}
     if arguments.get("overflow"):
-        offline["overflow"] = read_compute(arguments["overflow"])
+        offline["overflow"] = read_compute(arguments["overflow"], "overflow")
     if arguments["dry_run"]:
         flow.fn(**arguments | offline)
         return

@@ -83,13 +83,13 @@ def _stop(server: subprocess.Popen[bytes]) -> None:
         server.communicate(timeout=_SECONDS_TO_STOP)
 
 
-def read_compute(choice: str | None) -> Compute:
+def read_compute(choice: str | None, field: str = "compute") -> Compute:
     """As `load_compute`, but it starts no server."""
     if not needs_temporary_server():
-        return load_compute(choice)
+        return load_compute(choice, field=field)
     # Prefect would start one just to tell it that a block was loaded. With a key and no URL, it tells nobody.
     with temporary_settings({"api.key": "unused"}):
-        return load_compute(choice, _Database())
+        return load_compute(choice, _Database(), field=field)
 
 
 class _Database:

@@ -142,6 +142,9 @@ class SageMakerBackend(Backend):
         summary = summarise(self.aws, request, definition) + quota_line(self.aws, request)
         return f"{summary}\n\n{as_json(request)}"
 
+    def request_for(self, submission: Submission) -> Json:
+        return self._order(submission.work, submission.attempt).request
+
     def arguments(self, submission: Submission) -> list[str]:
         work = submission.work
         if isinstance(work, TuningRequest):

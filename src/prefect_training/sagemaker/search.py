@@ -12,7 +12,7 @@ from prefect_training.jobs.logs import last_lines
 from prefect_training.jobs.records import Attempt, job_folder, latest_attempts
 from prefect_training.jobs.run import Run
 from prefect_training.jobs.secrets import redact
-from prefect_training.jobs.spending import Purse, Spending
+from prefect_training.jobs.spending import Purse, Spending, format_money
 from prefect_training.jobs.states import JobState
 from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.jobs.tracked import Tracked
@@ -110,6 +110,23 @@ class Search:
     def plan(self) -> str:
         self._claim_key(records=False)
         return self._supervisor.plan(self._work)
+
+    def forecast(self) -> dict[str, str]:
+        """What a cap makes of the search. With none, the summary of its request has the worst case."""
+        if not (self._cap and isinstance(self._work, Tuning)):
+            return {}
+        first = self._supervisor.first_submission(self._work)
+        request, budget = self._backend.request_for(first), trial_budget(self._work)
+        worst = format_money(self._allowance(request, first.attempt).worst_trial)
+        lines = [
+            f"a trial on {self._backend.name}: at most {worst}",
+            f"the search: never more than {self._cap:g} (max_cost)",
+        ]
+        if (trials := trials_in(request)) < budget:
+            lines.append(
+                f"That covers {trials} of the {budget} trials at worst; more follow if they cost less."
+            )
+        return {"Cost": "\n".join(lines)}
 
     def drive(self, on_progress: Callable[[TuningResult], None], *, detach: bool = False) -> TuningResult:
         """With `detach` it returns, with no trials, as soon as a tuning job is under way."""
