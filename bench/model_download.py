@@ -1,30 +1,31 @@
-"""Time and peak memory of fetching a model from S3, beside boto3's own transfer and Python's tarfile.
+"""Time and peak memory of fetching a large object from S3, beside boto3's threaded download.
 
-S3 is played by a file server on loopback, so the network is never the limit. It needs 6 GB of free disk.
+S3 is played by a file server on loopback, which delays each answer and limits each connection. It needs 6 GB
+of free disk. Usage: python bench/model_download.py [near] [far] [unlimited]
 """
 
+import base64
 import gzip
 import os
-import re
-import shutil
+import random
 import statistics
 import subprocess
 import sys
 import tarfile
 import tempfile
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import zlib
 from pathlib import Path
 
 import numpy as np
 
 BLOCK = 1 << 24
-SMALL, LARGE = 1 << 28, 1 << 31
-ETAG = '"0-1"'
+ROUNDS = 3
 
 SETUP = """
 import os, re, sys, tarfile, time
 from pathlib import Path
+from boto3.s3.transfer import TransferConfig
+from prefect_training.archive import downloads
 from prefect_training.sagemaker import aws, download, objects, settings
 block = settings.Settings(role_arn="arn:aws:iam::123456789012:role/bench", output_uri="s3://bench")
 cloud, key, folder = aws.Aws(block, aws.new_session()), sys.argv[1], Path(sys.argv[2])
@@ -35,54 +36,27 @@ REPORT = """
 print(time.perf_counter() - start, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 BOTO3 = "s3.download_file('bench', key, str(file))"
+BOTO3_16 = "s3.download_file('bench', key, str(file), Config=TransferConfig(max_concurrency=16))"
+ARCHIVE = "os.rename(downloads.s3_object(uri, s3).fetch(str(folder), lambda progress: None), file)"
 TRANSFER = "download.transfer(cloud, 'bench', {file: objects.objects_at(cloud, uri)[key]})"
 TARFILE = f"{BOTO3}; tarfile.open(file).extractall(folder / 'model', filter='data')"
 FETCH = "download.fetch(cloud, uri, folder / 'model')"
 
-# The label, the code, the model's size, and how many times to run it.
-CASES = [
-    ("boto3's download_file", BOTO3, LARGE, 3),
-    ("our transfer", TRANSFER, LARGE, 3),
-    ("download_file, then tarfile", TARFILE, LARGE, 1),
-    ("our transfer, check and unpacking", FETCH, LARGE, 1),
-    ("the same", FETCH, SMALL, 1),
+# The label, the code, and whether the object has a checksum of the whole, which boto3 does not compare.
+TRANSFERS = [
+    ("boto3's download_file", BOTO3, False),
+    ("the same with 16 threads", BOTO3_16, False),
+    ("an archive for unarchive", ARCHIVE, False),
+    ("a model", TRANSFER, False),
+    ("a model with a CRC32", TRANSFER, True),
 ]
-
-
-class S3(BaseHTTPRequestHandler):
-    """Just enough for listing and ranged reads. moto would read the whole object for each range."""
-
-    protocol_version = "HTTP/1.1"
-    folder: Path
-
-    def do_HEAD(self):
-        self.answer(200, (self.folder / self.path.rpartition("/")[2]).stat().st_size)
-
-    def do_GET(self):
-        if listing := re.search(r"prefix=([^&]+)", self.path):
-            size = (self.folder / listing[1]).stat().st_size
-            entry = f"<Key>{listing[1]}</Key><Size>{size}</Size><ETag>{ETAG}</ETag>"
-            body = f"<ListBucketResult><Contents>{entry}</Contents></ListBucketResult>".encode()
-            self.answer(200, len(body))
-            self.wfile.write(body)
-            return
-        with open(self.folder / self.path.rpartition("/")[2], "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            first, _, last = self.headers.get("Range", "0-").removeprefix("bytes=").partition("-")
-            start, end = int(first), min(int(last or size), size - 1)
-            self.answer(206, end - start + 1, f"bytes {start}-{end}/{size}")
-            self.connection.sendfile(file, start, end - start + 1)
-
-    def answer(self, status, length, part=None):
-        self.send_response(status)
-        self.send_header("Content-Length", str(length))
-        self.send_header("ETag", ETAG)
-        if part:
-            self.send_header("Content-Range", part)
-        self.end_headers()
-
-    def log_message(self, *_):
-        pass
+WHOLE = [("download_file, then tarfile", TARFILE, False), ("a model, checked and unpacked", FETCH, False)]
+# The mean seconds until an answer, a connection's bytes a second, the model's size, and what is compared.
+NETWORKS = {
+    "near": (0.03, 85e6, 1 << 30, [TRANSFERS]),
+    "far": (0.15, 10e6, 1 << 29, [TRANSFERS]),
+    "unlimited": (0, float("inf"), 1 << 31, [[TRANSFERS[0], TRANSFERS[3]], WHOLE]),
+}
 
 
 def write_model(path, size):
@@ -98,46 +72,61 @@ def write_model(path, size):
         file.write(gzip.compress(bytes(2 * tarfile.BLOCKSIZE)))
 
 
-def measure(code, size, scratch, env):
-    folder = Path(tempfile.mkdtemp(dir=scratch))
-    command = [sys.executable, "-c", SETUP + code + REPORT, f"{size}.tar.gz", folder]
-    seconds, kilobytes = subprocess.check_output(command, env=env).split()
-    if code in (TARFILE, FETCH):
-        assert (folder / "model/model.pt").stat().st_size == size
-    else:
-        assert (folder / "archive").stat().st_size == (S3.folder / f"{size}.tar.gz").stat().st_size
-    shutil.rmtree(folder)
+def crc32_header(path):
+    crc = 0
+    with open(path, "rb") as file:
+        while data := file.read(BLOCK):
+            crc = zlib.crc32(data, crc)
+    return {"x-amz-checksum-crc32": base64.b64encode(crc.to_bytes(4)).decode()}
+
+
+def measure(code, model, size, env):
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-c", SETUP + code + REPORT, model.name, folder]
+        seconds, kilobytes = subprocess.check_output(command, env=env).split()
+        if code in (TARFILE, FETCH):
+            assert Path(folder, "model/model.pt").stat().st_size == size
+        else:
+            assert Path(folder, "archive").stat().st_size == model.stat().st_size
     return float(seconds), int(kilobytes) / 1024
 
 
-def main():
-    with tempfile.TemporaryDirectory() as scratch, ThreadingHTTPServer(("127.0.0.1", 0), S3) as server:
-        S3.folder = Path(scratch)
-        for size in (SMALL, LARGE):
-            write_model(S3.folder / f"{size}.tar.gz", size)
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+def compare(network, s3, env):
+    latency, s3.bytes_a_second, size, groups = NETWORKS[network]
+    # Some answers are several times as late as others.
+    s3.latency = lambda: latency * (1 + random.expovariate(1)) / 2
+    write_model(model := s3.folder / "model.tar.gz", size)
+    checksums = {model.name: crc32_header(model)}
+    for cases in groups:
+        runs = {label: [] for label, _, _ in cases}
+        # In turns, so that a busy moment falls on all alike.
+        for label, code, has_checksum in cases * (1 if cases is WHOLE else ROUNDS):
+            s3.checksums = checksums if has_checksum else {}
+            runs[label].append(measure(code, model, size, env))
+        seconds = {label: statistics.median(time for time, _ in results) for label, results in runs.items()}
+        for label, results in runs.items():
+            ratio, peak = seconds[label] / seconds[cases[0][0]], max(memory for _, memory in results)
+            cells = f"{label} | {size >> 20:,} MiB | {seconds[label]:.2f} | {ratio:.2f} | {peak:.0f} MiB"
+            print(f"| {network} | {cells} |", flush=True)
+
+
+def main(networks):
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    from tests.support.ranged_s3 import ranged_s3
+
+    with tempfile.TemporaryDirectory() as scratch, ranged_s3(Path(scratch)) as s3:
         env = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")} | {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.server_port}",
+            "AWS_ENDPOINT_URL": s3.url,
             "AWS_ACCESS_KEY_ID": "bench",
             "AWS_SECRET_ACCESS_KEY": "bench",
             "AWS_DEFAULT_REGION": "eu-west-1",
             "AWS_CONFIG_FILE": os.devnull,
             "AWS_EC2_METADATA_DISABLED": "true",
         }
-        runs = {case: [] for case in CASES}
-        # In turns, so that a busy moment falls on all alike.
-        for turn in range(max(case[3] for case in CASES)):
-            for case in (case for case in CASES if turn < case[3]):
-                runs[case].append(measure(case[1], case[2], scratch, env))
-        server.shutdown()
-
-    seconds = {case: statistics.median(time for time, _ in results) for case, results in runs.items()}
-    print("| Case | Model | Seconds | Ratio to download_file | Peak memory |\n|---|---|---|---|---|")
-    for case, results in runs.items():
-        ratio = f"{seconds[case] / seconds[CASES[0]]:.2f}" if case[2] == LARGE else ""
-        peak = max(memory for _, memory in results)
-        print(f"| {case[0]} | {case[2] >> 20:,} MiB | {seconds[case]:.2f} | {ratio} | {peak:.0f} MiB |")
+        print("| Network | Case | Model | Seconds | Ratio | Peak memory |\n|---|---|--:|--:|--:|--:|")
+        for network in networks:
+            compare(network, s3, env)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:] or NETWORKS)

@@ -19,12 +19,18 @@ from prefect_training.archive.members import CHUNK
 from prefect_training.archive.naming import Source, is_archive_name, short_hash, without_secrets
 from prefect_training.archive.parts import archives_among
 from prefect_training.archive.progress import Progress, Report
+from prefect_training.archive.read_ahead import RANGE_BYTES, ReadAhead
 from prefect_training.archive.safety import Room
 from prefect_training.errors import InvalidInput, TransientError
 
 PAUSES = (0.5, 2.0, 5.0)
 TIMEOUT = 60
+STREAMS = 16
 T = TypeVar("T")
+
+
+class Changed(TransientError):
+    """Only a new look at the source, and so a new call, can go on."""
 
 
 def patiently(call: Callable[[], T], progress: Callable[[], int] = lambda: 0) -> T:
@@ -33,10 +39,10 @@ def patiently(call: Callable[[], T], progress: Callable[[], int] = lambda: 0) ->
     while True:
         try:
             return call()
-        except TransientError:
+        except TransientError as error:
             if progress() > furthest:
                 failures, furthest = 0, progress()
-            if failures == len(PAUSES):
+            if failures == len(PAUSES) or isinstance(error, Changed):
                 raise
             time.sleep(PAUSES[failures])
             failures += 1
@@ -66,6 +72,9 @@ class Download(ABC):
     name: str
     size: int | None = None
     validator: str | None = None
+    # The most connections that it may use.
+    streams = STREAMS
+    came_in_one_piece = False
 
     @abstractmethod
     def probe(self) -> None:
@@ -78,6 +87,10 @@ class Download(ABC):
     @abstractmethod
     def explained(self) -> AbstractContextManager[None]:
         """Turn the library's errors into ours."""
+
+    def is_intact(self, path: str, report: Report) -> bool:
+        """False if the whole download contradicts a checksum that the server has."""
+        return True
 
     def version(self) -> list[Any]:
         if self.validator is None:
@@ -97,6 +110,9 @@ class Download(ABC):
         with open(partial, "ab") as file:
             Room(folder, folder, file.tell()).check(self.name, self.size or 0)
             patiently(lambda: self.append_to(file, report), file.tell)
+        if not self.is_intact(partial, report):
+            os.unlink(partial)
+            raise TransientError(f"{self.name} was damaged on its way: its checksum differs. Run it again.")
         os.rename(partial, path)
         return path
 
@@ -109,8 +125,10 @@ class Download(ABC):
             return
         with self.explained():
             body, start = self.open(file.tell())
-        file.truncate(start)
-        file.seek(start)
+        # ext4 writes a file out as it is closed, if it has ever been cut to nothing.
+        if start != file.tell():
+            file.truncate(start)
+            file.seek(start)
         with closing(body):
             while True:
                 with self.explained():
@@ -123,6 +141,7 @@ class Download(ABC):
             raise interrupted(
                 self.name, f"the connection closed after {file.tell():,} of {self.size:,} bytes"
             )
+        self.came_in_one_piece = not start and not isinstance(body, ReadAhead)
 
 
 class WebFile(Download):
@@ -213,6 +232,8 @@ class S3Download(Download):
             exceptions.ConnectionError,
             exceptions.HTTPClientError,
             exceptions.IncompleteReadError,
+            # A compute node's botocore may be older than checksums.
+            getattr(exceptions, "FlexibleChecksumError", exceptions.IncompleteReadError),
         ) as error:
             raise interrupted(self.name, error) from None
         except exceptions.BotoCoreError as error:
@@ -226,9 +247,52 @@ class S3Download(Download):
         self.size, self.validator = head["ContentLength"], head["ETag"]
 
     def open(self, start: int) -> tuple[Any, int]:
+        if self.size and self.size - start > RANGE_BYTES:
+            streams = min(self.streams, self.client.meta.config.max_pool_connections)
+            return ReadAhead(self.get_range, start, self.size, streams), start
         rest = {"Range": f"bytes={start}-"} if start else {}
-        response = self.client.get_object(Bucket=self.bucket, Key=self.key, IfMatch=self.validator, **rest)
-        return response["Body"], start
+        return self.ask(self.client.get_object, **rest)["Body"], start
+
+    def get_range(self, start: int, end: int) -> Any:
+        response = self.ask(self.client.get_object, Range=f"bytes={start}-{end - 1}")
+        if response["ContentLength"] != end - start:
+            response["Body"].close()
+            raise InvalidInput(f"The server of {self.name} ignores byte ranges. Download it by other means.")
+        return response["Body"]
+
+    def ask(self, operation: Callable[..., Any], **fields: str) -> Any:
+        """About the version that was first seen, and no other."""
+        try:
+            return operation(Bucket=self.bucket, Key=self.key, IfMatch=self.validator, **fields)
+        except self.client.exceptions.ClientError as error:
+            if error.response["ResponseMetadata"]["HTTPStatusCode"] == 412:
+                raise Changed(
+                    f"{self.name} was replaced during its download. Run it again to get the new one."
+                ) from None
+            raise
+
+    def is_intact(self, path: str, report: Report) -> bool:
+        """botocore compares an object's checksum only if it comes in one piece."""
+        wish = getattr(self.client.meta.config, "response_checksum_validation", None)
+        if not self.size or self.came_in_one_piece or wish != "when_supported":
+            return True
+        from botocore import httpchecksum
+
+        head = patiently(self.head_with_checksum)
+        for name, kind in getattr(httpchecksum, "_CHECKSUM_CLS", {}).items():
+            # One with a hyphen is of the upload's parts.
+            if "-" not in (expected := head.get(f"Checksum{name.upper()}", "-")):
+                checksum = kind()
+                with open(path, "rb") as file:
+                    while data := file.read(CHUNK):
+                        checksum.update(data)
+                        report(Progress("verifying", file.tell(), self.size))
+                return bool(checksum.b64digest() == expected)
+        return True
+
+    def head_with_checksum(self) -> Any:
+        with self.explained():
+            return self.ask(self.client.head_object, ChecksumMode="ENABLED")
 
     def contents(self) -> dict[str, Download]:
         """This object by its name, or else all in the folder of that name, by their paths within it."""
@@ -268,9 +332,10 @@ def s3_object(uri: str, s3_client: Any) -> S3Download:
     if s3_client is None:
         try:
             import boto3
+            from botocore.config import Config
         except ImportError:
             raise InvalidInput(f"Reading {uri} needs boto3. Run `pip install boto3`.") from None
-        s3_client = boto3.Session().client("s3")
+        s3_client = boto3.Session().client("s3", config=Config(max_pool_connections=2 * STREAMS))
     return S3Download(uri, s3_client)
 
 

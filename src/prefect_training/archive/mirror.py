@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from functools import partial
 from pathlib import PurePosixPath
 from urllib.parse import unquote
 
 from prefect_training.archive import records
 from prefect_training.archive.destination import Destination, keep_records_beside, remove_tree
-from prefect_training.archive.downloads import Download, S3Download, WebFile, patiently, s3_object
+from prefect_training.archive.downloads import STREAMS, Download, S3Download, WebFile, patiently, s3_object
 from prefect_training.archive.progress import Progress, Report
+from prefect_training.archive.read_ahead import RANGE_BYTES
 from prefect_training.archive.sources import short_hash, without_secrets
 from prefect_training.archive.threads import Pool
 from prefect_training.archive.tree import STATE
@@ -18,6 +20,7 @@ from prefect_training.archive.unpack import explained
 from prefect_training.errors import InvalidInput, TransientError
 
 DOWNLOADS_AT_ONCE = 8
+LARGE = 64 << 20
 
 
 def file_name(uri: str) -> str:
@@ -88,13 +91,14 @@ def mirror(uri: str, folder: str, report: Report) -> tuple[str, list[str]]:
     return path, []
 
 
-def stage(files: dict[str, Download], place: Destination, report: Report) -> None:
-    """Nothing leaves the downloads until all are whole, so a run that is cut short loses nothing."""
+def fetch_all(files: Mapping[str, Download], folder: str, report: Report) -> dict[str, str]:
+    """Where in the folder each file lies once it is whole."""
     total, paths, done = sum(source.size or 0 for source in files.values()), {}, 0
+    in_ranges = sum(RANGE_BYTES < (source.size or 0) <= LARGE for source in files.values())
 
     def fetch(name: str, on_progress: Report) -> None:
         # Each fetch lists its folder, so they are spread over many.
-        paths[name] = files[name].fetch(os.path.join(place.downloads, short_hash(name)[:3]), on_progress)
+        paths[name] = files[name].fetch(os.path.join(folder, short_hash(name)[:3]), on_progress)
 
     def unless_stopped(_: Progress) -> None:
         if pool.error:
@@ -103,13 +107,19 @@ def stage(files: dict[str, Download], place: Destination, report: Report) -> Non
     with Pool(DOWNLOADS_AT_ONCE) as pool:
         for name, source in sorted(files.items()):
             # Only this thread may report, so it takes the files that are large enough to need it.
-            if source.size is None or source.size > 1 << 26:
+            if source.size is None or source.size > LARGE:
                 fetch(name, partial(report_after, done, total, report))
             else:
+                source.streams = STREAMS // min(in_ranges or 1, DOWNLOADS_AT_ONCE)
                 pool.submit(partial(fetch, name, unless_stopped))
             done += source.size or 0
             report(Progress("downloading", done, total))
-    for name, path in paths.items():
+    return paths
+
+
+def stage(files: dict[str, Download], place: Destination, report: Report) -> None:
+    """Nothing leaves the downloads until all are whole, so a run that is cut short loses nothing."""
+    for name, path in fetch_all(files, place.downloads, report).items():
         if isinstance(files[name], WebFile) and not name.lower().endswith((".html", ".htm")):
             refuse_web_page(files[name].name, path)
         os.makedirs(os.path.dirname(target := os.path.join(place.staging, name)), exist_ok=True)

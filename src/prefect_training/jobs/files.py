@@ -17,6 +17,8 @@ T = TypeVar("T")
 PASSING_ERRORS = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ESHUTDOWN)
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 _PAUSES = (0.0, 0.05, 0.2)
+# Where in its destination a `fetch` that is cut short may leave what the next can carry on from.
+UNFINISHED = ".prefect-training-unfinished"
 
 
 class Unwritable(TransientError):

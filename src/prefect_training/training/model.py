@@ -10,6 +10,7 @@ from pathlib import Path
 from pydantic import Field, JsonValue
 
 from prefect_training.errors import InvalidInput, TrainingError
+from prefect_training.jobs.files import UNFINISHED
 from prefect_training.jobs.records import Record
 from prefect_training.reporting.files import replacing
 
@@ -45,6 +46,7 @@ def download(wanted: Model, fetch: Callable[[str, Path], None]) -> Model:
         if earlier and _is_whole(earlier, wanted, destination):
             return earlier.model_copy(update={"path": destination})
         fetch(wanted.location, draft)
+        shutil.rmtree(draft / UNFINISHED, ignore_errors=True)
         paths = [path for path in sorted(draft.rglob("*")) if path.is_file() and path != draft / NOTE]
         if not paths:
             raise NoModel(
@@ -72,7 +74,7 @@ def save_repeat(model: Model | None, folder: Path) -> Path | None:
 
 @contextmanager
 def _turn_at(destination: Path) -> Iterator[Path]:
-    """Wait for other downloads beside this one, and yield an empty folder on the same file system."""
+    """Wait for other downloads beside this one, and yield a cleared folder on the same file system."""
     home = destination if destination.is_dir() else destination.parent
     draft = home / f".{destination.name}.download"
     try:
@@ -82,16 +84,29 @@ def _turn_at(destination: Path) -> Iterator[Path]:
             # Some network file systems cannot lock a folder.
             with suppress(OSError):
                 fcntl.flock(lock, fcntl.LOCK_EX)
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir()
+            _clear(draft)
+            draft.mkdir(exist_ok=True)
             yield draft
-        finally:
             shutil.rmtree(draft, ignore_errors=True)
+        finally:
+            with suppress(OSError):
+                _clear(draft)
             os.close(lock)
     except OSError as error:
         raise TrainingError(
             f"Cannot put the model in {destination}: {error}. Free it or name another."
         ) from None
+
+
+def _clear(draft: Path) -> None:
+    """Remove it, but for what a download can carry on from."""
+    if not any(path.is_file() for path in (draft / UNFINISHED).rglob("*")):
+        shutil.rmtree(draft, ignore_errors=True)
+    for path in set(draft.glob("*")) - {draft / UNFINISHED}:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
 
 
 def _note_in(folder: Path) -> Model | None:
