@@ -68,7 +68,7 @@ RetryFailed = Annotated[
 ]
 TrialTimeLimit = Annotated[
     str | None,
-    form_field(title="Time limit", description="For each trial, such as 2h. Overrides the search's own."),
+    form_field(title="Longest trial", description="Such as 2h. Overrides the search's resources.time_limit."),
 ]
 Detach = Annotated[
     bool,
