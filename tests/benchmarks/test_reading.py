@@ -220,6 +220,34 @@ def test_osu_logs_of_different_versions_are_compared(read, before, now):
     assert len(verdict.changes) == 1
 
 
+def test_osu_on_gpus_compares_with_versions_that_do_not_name_the_buffers(read):
+    def log(place, value):
+        buffers = f"# Send Buffer on {place} ({place[0]}) and Receive Buffer on {place} ({place[0]})"
+        return osu_latency(buffers, OLD_HEADER, CHAR, f"8 {value}\n")
+
+    new, device, host = osu_latency(CHAR, NEW_HEADER, "8 3.00"), log("DEVICE", "2.00"), log("HOST", "1.00")
+    for now, before, compared in [(new, device, 1), (device, new, 1), (device, host, 0)]:
+        assert benchmarks.judge(read(now), read(before)).compared == compared
+    for now, before in [(new, device + host), (device + host, new)]:
+        assert benchmarks.judge(read(now), read(before)).compared == 0
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ",,\N{FULLWIDTH HYPHEN-MINUS},\N{FULLWIDTH HYPHEN-MINUS}\nné,4,1,MB/s",
+        ",\N{EN DASH},\N{EM DASH},\nné,4,1,MB/s",
+        "né,4,1,\N{FULLWIDTH LATIN CAPITAL LETTER M}B\N{FULLWIDTH SOLIDUS}s",
+        "ne\N{COMBINING ACUTE ACCENT},4,1,MB/s",
+    ],
+    ids=ascii,
+)
+def test_other_spellings_of_dashes_units_and_accents(read, rows):
+    table = read(f"benchmark,size_bytes,value,unit\n{rows}\nné,8,2,MB/s\n")
+    assert values(table, "benchmark", "unit", "size_bytes") == {("né", "MB/s", 4): 1, ("né", "MB/s", 8): 2}
+    assert len(table) == 2
+
+
 @pytest.mark.parametrize(
     "order", ["H C 1 F 2", "C H 1 F H 2", "H C 1 H F 2", "C H 1 F 2"], ids=lambda order: order
 )

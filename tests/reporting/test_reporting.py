@@ -83,6 +83,12 @@ def test_csv_keeps_a_row_whole_and_starts_no_formula(tmp_path_factory, texts):
     assert not any(row[0].lstrip().startswith("=") for row in rows)
 
 
+def test_full_width_signs_start_no_formula_either(tmp_path):
+    names = [f"{chr(ord(sign) + 0xFEE0)}SUM(A1)" for sign in "=+-@"]
+    cells = write_csv(pd.DataFrame({"name": names}), tmp_path / "table.csv").read_text("utf-8").split()[1:]
+    assert (cells, list(map(original_text, cells))) == ([f"'{name}" for name in names], names)
+
+
 def test_plain_rows_are_shown_as_a_frame_is():
     rows = [{"name": "a", "loss": 0.123456789, "on": True}, {"name": None, "loss": None, "on": False}]
     plain, frame = (Report("", [Section("", table=at)]).markdown() for at in (rows, pd.DataFrame(rows)))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from prefect_training.benchmarks.formats.osu import across_versions
+from prefect_training.benchmarks.formats.osu import across_versions, without_buffers
 from prefect_training.benchmarks.noise import deviations, spread
 from prefect_training.benchmarks.peers import can_judge, find_slow
 from prefect_training.benchmarks.table import Matrix, groups
@@ -50,6 +50,13 @@ def _named_as_in(table: pd.DataFrame, old: pd.DataFrame) -> pd.DataFrame:
     series = ["benchmark", "metric"]
     now, before = (set(t[series].drop_duplicates().itertuples(index=False, name=None)) for t in (table, old))
     names = {across_versions(*pair): pair for pair in sorted(now - before)}
+    gone = {across_versions(*pair) for pair in before - now}
+    # A series that does not name its buffers goes with one that does, if there is no other like either.
+    for new in names.keys() - gone:
+        bare = without_buffers(*new)
+        alike = [pair for pair in (*names, *gone) if without_buffers(*pair) == bare]
+        if len(alike) == 2 and alike[1] in gone and bare in alike:
+            names[alike[1]] = names[new]
     old = old.copy()
     for benchmark, metric in before - now:
         if name := names.get(across_versions(benchmark, metric)):

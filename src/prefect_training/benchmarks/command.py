@@ -13,14 +13,15 @@ def main(argv: list[str]) -> None:
     with _loading():
         # After parsing, so that --help and mistakes answer at once.
         from prefect_training.benchmarks.reading import listed, load
-        from prefect_training.benchmarks.summary import write_report
-        from prefect_training.benchmarks.verdict import judge
 
         reading = {
             name: getattr(options, name) for name in ("batch_size", "breakdown", "node_names", "strict")
         }
         table = load(options.paths, **reading)
         baseline = load(options.baseline, **reading) if options.baseline else None
+        # After reading, so that a file is refused without the wait for the plotting libraries.
+        from prefect_training.benchmarks.summary import write_report
+        from prefect_training.benchmarks.verdict import judge
     if problems := table.attrs["problems"] + ([] if baseline is None else baseline.attrs["problems"]):
         print(listed([f"Warning: {problem}" for problem in problems]), file=sys.stderr)
     verdict = judge(table, baseline, threshold=options.threshold, baseline_name=str(options.baseline))

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from prefect_training.benchmarks.document import NUMBER
 from prefect_training.benchmarks.units import parse_size
 
-MISSING = {"", "-", "--", "n/a", "#n/a", "na", "nan", "null", "none"}
+DASHES = "-\N{EN DASH}\N{EM DASH}\N{MINUS SIGN}\N{FULLWIDTH HYPHEN-MINUS}"
+MISSING = {"", *DASHES, "--", "n/a", "#n/a", "na", "nan", "null", "none"}
 
 _SPACING = re.compile(r"[\s'\u2019]")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")

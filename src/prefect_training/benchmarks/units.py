@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from functools import lru_cache
 
 BYTES = {"B": 1, "kB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
@@ -22,6 +23,8 @@ _SIZES = {name.lower(): size for name, size in (BYTES | BINARY_BYTES).items()}
 def spelled(unit: str) -> str:
     """One spelling for each unit. Only a small b after a capital prefix means bits."""
     unit = re.sub(r"(?i)\s*/\s*s(ec)?$", "/s", unit.strip())
+    if (narrow := unicodedata.normalize("NFKC", unit)).lower() in _SPELLINGS or narrow in _BITS:
+        unit = narrow
     return _BITS.get(unit) or _SPELLINGS.get(unit.lower(), unit)
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from prefect_training.reporting.files import replacing
 
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # Also in full width.
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 

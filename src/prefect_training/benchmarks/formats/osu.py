@@ -66,7 +66,16 @@ def across_versions(benchmark: str, metric: str) -> tuple[str, str]:
     """One name for a series. Later versions name the default datatype, and call latency "Avg Latency"."""
     if not benchmark.startswith(NAME):
         return benchmark, metric
-    return re.sub(r" \(MPI_CHAR\)|, MPI_CHAR\b", "", benchmark), metric.removeprefix("avg ")
+    return _without("MPI_CHAR", benchmark), metric.removeprefix("avg ")
+
+
+def without_buffers(benchmark: str, metric: str) -> tuple[str, str]:
+    """Later versions on GPUs no longer say where the buffers are."""
+    return _without(r"\w+ to \w+", benchmark) if benchmark.startswith(NAME) else benchmark, metric
+
+
+def _without(setting: str, benchmark: str) -> str:
+    return re.sub(rf" \({setting}\)|, {setting}\b|(?<=\(){setting}, ", "", benchmark)
 
 
 def _row(

@@ -23,7 +23,7 @@ _ALIASES = {
     "test": "benchmark",
     **{name.replace("_", ""): name for name in [*COLUMNS, "format_version"]},
 }
-_WITH_UNIT = re.compile(r"(.+?)\s*[(\[](.+)[)\]]")
+_WITH_UNIT = re.compile(r"(?=.*[)\]]$)(.+?)\s*[(\[](.+)[)\]]")
 _SIZE = re.compile(r"(?:message|msg)?size(?:in)?(?:([kmgt]i?b)|b|bytes)?")
 _TITLE_ROWS = 50
 _SUMMARY_ROWS = ("total", "grand total", "sum", "average", "mean")
@@ -37,7 +37,8 @@ def read(document: Document) -> Iterator[list[Reading]]:
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         document.problems.append(f"has more than one {repeated[0]} column; keep one")
         return
-    reader = csv.reader(io.StringIO(document.text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    text = unicodedata.normalize("NFC", document.text)  # Else a name typed on a Mac is another name.
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     try:
         numbered = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
     except csv.Error as error:
@@ -112,7 +113,9 @@ def _units_row(names: list[str], row: list[str], values: Collection[int]) -> dic
     """The units by position, if the row holds only units, dashes and blanks and so measures nothing."""
     cells = {i: cell.strip("()[] ") for i, cell in enumerate(row[: len(names)]) if names[i] or i in values}
     units = {
-        i: cell for i, cell in cells.items() if cell.strip("-:= ") and cell.lower() not in spreadsheet.MISSING
+        i: cell
+        for i, cell in cells.items()
+        if cell.strip(f"{spreadsheet.DASHES}:= ") and cell.lower() not in spreadsheet.MISSING
     }
     for i, unit in units.items():
         if names[i] == "size_bytes":
