@@ -85,12 +85,29 @@ def test_a_zip_inside_a_cut_one_is_not_taken_for_a_self_extractor(tmp_path):
 
 def test_what_the_first_release_unpacked_as_cp437_can_still_be_mended(tmp_path, monkeypatch):
     archive, out = (
-        write_zip(tmp_path / "a.zip", {"Öl".encode("cp437"): b"1", "ä".encode(): b"2"}),
+        write_zip(tmp_path / "a.zip", {"Öl".encode("cp437"): b"1", "Bär".encode(): b"2"}),
         tmp_path / "out",
     )
     with monkeypatch.context() as patch:
         patch.setattr(Zip, "decoded", lambda _, raw, *__: "Öl" if raw == b"\x99l" else raw.decode())
         unarchive(archive, out)
-    for name in ("Öl", "ä"):
+    for name in ("Öl", "Bär"):
         (out / name).unlink()
-    assert (unarchive(archive, out).action, contents(out)) == ("mended", {"Öl": b"1", "ä": b"2"})
+    assert (unarchive(archive, out).action, contents(out)) == ("mended", {"Öl": b"1", "Bär": b"2"})
+
+
+@pytest.mark.parametrize("name", ["图片/1.jpg", "目录", "猫/a.jpg", "cat图.jpg"])
+def test_gbk_names_that_pass_for_utf8_need_the_option_too(name, tmp_path):
+    archive = write_zip(tmp_path / "a.zip", {name.encode("gbk"): b"1"})
+    with pytest.raises(BadArchive, match=r"--metadata-encoding.* gbk .* utf-8"):
+        unarchive(archive, tmp_path / "out")
+    for encoding, meant in (("gbk", name), ("utf-8", name.encode("gbk").decode())):
+        assert contents(unarchive(archive, tmp_path / "out", metadata_encoding=encoding).path) == {
+            meant: b"1"
+        }
+
+
+def test_unmarked_utf8_needs_no_option(tmp_path):
+    files = dict.fromkeys(["café.jpg", "élan", "图片/1.jpg", "Фото", "Öl"], b"1")
+    archive = write_zip(tmp_path / "a.zip", {name.encode(): data for name, data in files.items()})
+    assert contents(unarchive(archive, tmp_path / "out").path) == files

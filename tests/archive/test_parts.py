@@ -71,3 +71,10 @@ def test_a_second_download_is_no_part_and_joined_parts_are_left_alone(tmp_path):
         (tmp_path / "in" / name).write_bytes(whole.read_bytes())
     for n, given in enumerate(["in", "in/data.tar.1"]):
         assert contents(unarchive(tmp_path / given, tmp_path / f"out{n}").path) == {"whole": b"1"}
+
+
+@pytest.mark.parametrize("name", ["xaa", "data_part_aa", "data.part1.tar.gz", "data.tar.gz.1"])
+def test_a_cut_archive_with_an_odd_name_may_be_a_part(name, tmp_path):
+    first = split(tmp_path / "in", "data.tar.gz", [".aa", ".ab"])[0].rename(tmp_path / name)
+    with pytest.raises(BadArchive, match=r"is cut short.* join the parts with `cat`"):
+        unarchive(first, tmp_path / "out")

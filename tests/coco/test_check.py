@@ -152,6 +152,15 @@ def test_lvis_images_are_found_by_their_urls(file, folder, padding, parser, tmp_
     assert '1 ("val2017/2.jpg")' in check_coco(tmp_path).errors[0]
 
 
+def test_an_empty_file_name_beside_a_url(tmp_path):
+    content = document(names=["val2017/1.jpg", "val2017/2.jpg"])
+    path = write_split(tmp_path, "annotations/instances_val2017.json", "", content)
+    for image in content["images"]:
+        image |= {"coco_url": f"http://images.cocodataset.org/{image['file_name']}", "file_name": ""}
+    path.write_text(json.dumps(content))
+    assert check_coco(tmp_path).errors == []
+
+
 @pytest.mark.parametrize(("where", "noun"), [("images", "image"), ("categories", "category")])
 def test_duplicates_are_counted_with_a_few_examples(where, noun, tmp_path):
     content = document()

@@ -14,7 +14,7 @@ from prefect_training.archive import records
 from prefect_training.archive.destination import Destination, remove_tree
 from prefect_training.archive.formats import open_reader
 from prefect_training.archive.glance import read_glance, write_glance
-from prefect_training.archive.members import UTF8_OR_CP437, BadArchive, NeedsOption
+from prefect_training.archive.members import UTF8_OR_CP437, BadArchive, CutShort, NeedsOption
 from prefect_training.archive.parts import Joined
 from prefect_training.archive.progress import Report, readable
 from prefect_training.archive.records import Entries, Receipt
@@ -298,6 +298,10 @@ def naming_missing_parts(sources: list[Source]) -> Iterator[None]:
         for source in sources:
             if isinstance(source, Joined) and is_at_fault(source, error):
                 raise type(error)(f"{error} {source.explain(error)}") from None
+            name = os.path.basename(source.name)
+            has_odd_name = "part" in name.lower() or not is_archive_name(name)
+            if isinstance(error, CutShort) and has_odd_name and is_at_fault(source, error):
+                raise CutShort(f"{error} If it was split, first join the parts with `cat`.") from None
         raise
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 import struct
 import time
@@ -48,6 +49,9 @@ UNIX_HOSTS = (3, 19)
 IN_ZIP64 = 0xFFFFFFFF
 USUAL_EXTRA = 128
 LONGEST_LINK = 4096
+# Common Chinese and Korean words, such as that for "pictures", are also UTF-8 for letters that make no word.
+GBK_OR_UTF8 = rb"(?:[\0-\x7f]|[\xc2-\xdf][\xa1-\xbf])*"
+ACCENTED_WORD = r"[A-Za-z][\xe0-\u017f]|[\xe0-\u017f][A-Za-z]"
 
 
 def split_zip(name: str) -> BadArchive:
@@ -103,8 +107,7 @@ class Zip:
     ) -> None:
         self.name = name
         self.lenient = metadata_encoding == UTF8_OR_CP437
-        # Many tools write UTF-8 and leave the flag for it unset.
-        self.encoding = "utf-8" if self.lenient else metadata_encoding or "utf-8"
+        self.encoding = None if self.lenient else metadata_encoding
         self.limits = limits
         self.fd = file.fileno()
         self.size = os.fstat(self.fd).st_size
@@ -116,20 +119,29 @@ class Zip:
     def broken(self, how: str) -> BadArchive:
         return (wrapped_zip if self.wraps else damaged)(self.name, how)
 
-    def decoded(self, raw: bytes, flags: int, unicode_field: bytes) -> str:
+    def decoded(self, raw: bytes, flags: int, unicode_field: bytes, from_unix: bool) -> str:
+        is_marked = flags & UTF8_FLAG
         try:
-            return decoded(raw, unicode_field, "utf-8" if flags & UTF8_FLAG else self.encoding)
+            # Many tools write UTF-8 and leave the flag for it unset.
+            path = decoded(raw, unicode_field, "utf-8" if is_marked else self.encoding or "utf-8")
         except UnicodeError:
             if self.lenient:
                 return raw.decode("cp437")
-            if flags & UTF8_FLAG:
+            if is_marked:
                 raise damaged(self.name, f"the name {raw!r} is marked as UTF-8 and is not") from None
-            raise NeedsOption(
-                f"{self.name} does not say how its names are encoded, and {raw!r} is not {self.encoding}. "
-                "Unpack it with `prefect-training unarchive --metadata-encoding NAME` (in Python, "
-                "metadata_encoding): gbk for Chinese Windows, cp932 for Japanese, cp949 for Korean, "
-                "cp866 for Russian, cp437 or cp850 for Western."
-            ) from None
+            raise self.unknown_encoding(f"{raw!r} is not {self.encoding or 'utf-8'}") from None
+        is_settled = raw.isascii() or is_marked or unicode_field or from_unix or self.encoding or self.lenient
+        if not is_settled and re.fullmatch(GBK_OR_UTF8, raw) and not re.search(ACCENTED_WORD, path):
+            raise self.unknown_encoding(f"{path!r} may be {raw.decode('gbk', 'replace')!r}")
+        return path
+
+    def unknown_encoding(self, doubt: str) -> BadArchive:
+        return NeedsOption(
+            f"{self.name} does not say how its names are encoded, and {doubt}. "
+            "Unpack it with `prefect-training unarchive --metadata-encoding NAME` (in Python, "
+            "metadata_encoding): gbk for Chinese Windows, cp932 for Japanese, cp949 for Korean, "
+            "cp866 for Russian, cp437 or cp850 for Western, or utf-8."
+        )
 
     def directory(self) -> tuple[int, int, int]:
         """Return the central directory's start, length and number of entries."""
@@ -195,7 +207,7 @@ class Zip:
         times = extra.get(0x5455, b"")
         mtime = int.from_bytes(times[1:5], "little") if len(times) >= 5 and times[0] & 1 else dos_time(stamp)
 
-        path = self.decoded(raw_name, flags, extra.get(0x7075, b""))
+        path = self.decoded(raw_name, flags, extra.get(0x7075, b""), host in UNIX_HOSTS)
         mode = attributes >> 16 if host in UNIX_HOSTS else 0
         if host not in UNIX_HOSTS:
             path = path.replace("\\", "/")

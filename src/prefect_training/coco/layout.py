@@ -167,7 +167,7 @@ def file_names(text: str, key: str = "file_name") -> list[str]:
             names.append(json.loads(literal))
         except ValueError:
             continue
-    return names
+    return [name for name in names if name]
 
 
 def find_file(folder: str, name: str) -> tuple[str, int] | None:
