@@ -1,7 +1,9 @@
 """The `prefect-training` command. It imports only the subcommand asked for, so light ones start at once."""
 
+import os
 import sys
 from importlib import import_module
+from itertools import pairwise, takewhile
 
 from prefect_training.errors import InvalidInput, explained_exit
 
@@ -30,6 +32,14 @@ def usage() -> str:
     return f"Usage: prefect-training COMMAND [--help]\n\n{rows}"
 
 
+def check_config(arguments: list[str]) -> None:
+    """Importing a flow takes seconds, and nobody should wait for that to hear of a broken file."""
+    for word, following in pairwise([*takewhile(lambda word: word != "--", arguments), ""]):
+        flag, _, path = word.partition("=")
+        if flag == "--config" and os.path.isfile(path := path or following):
+            import_module("prefect_training.jobs.config").read_yaml(path)
+
+
 def main(argv: list[str] | None = None) -> None:
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     with explained_exit():
@@ -38,6 +48,8 @@ def main(argv: list[str] | None = None) -> None:
         elif name == "--version":
             print(import_module("importlib.metadata").version("prefect-training"))
         elif name in COMMANDS:
+            if COMMANDS[name][0].startswith("flows."):
+                check_config(arguments)
             import_module(f"prefect_training.{COMMANDS[name][0]}").main(arguments)
         else:
             raise InvalidInput(f"There is no command {name!r}.\n{usage()}")
