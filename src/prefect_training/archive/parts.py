@@ -13,10 +13,9 @@ from prefect_training.archive.naming import Source, is_archive_name, short_hash
 from prefect_training.archive.progress import Progress, Report
 from prefect_training.archive.safety import Room
 
-# One digit alone is how wget names a second download.
 PART = re.compile(
     r"(?P<stem>(?P<whole>.+\.(?:zip|tar(?:\.(?:gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst))"
-    r"(?:[._-]part[._-]?|[._-]?(?!\d$)))(?P<suffix>\d+|(?![gx]z$|zstd?$)[a-z]{2,4})"
+    r"(?:[._-](?:part|chunk|split)[._-]?|[._-]?))(?P<suffix>\d+|(?![gx]z$|zstd?$)[a-z]{1,4})"
 )
 # A suffix this far beyond the number of parts is something else: .sig, .asc or a year.
 MOST_MISSING = 26
@@ -29,6 +28,10 @@ class Part(NamedTuple):
     stem: str
     number: int
     suffix: str
+
+    def is_doubtful_start(self) -> bool:
+        """One character, and not the first of its series: `.1` is how wget names a second download."""
+        return len(self.suffix) == 1 and self.number > 0 and self.whole in (self.stem, self.stem[:-1])
 
     def sibling(self, number: int) -> str:
         width = len(self.suffix)
@@ -53,7 +56,8 @@ def parts_among(names: Iterable[str]) -> dict[str, list[Part]]:
     found = {}
     for family in families.values():
         parts = sorted(part for part in family if part.number < len(family) + MOST_MISSING)
-        found.update({part.stem + part.suffix: parts for part in parts})
+        if parts and not parts[0].is_doubtful_start():
+            found.update({part.stem + part.suffix: parts for part in parts})
     return found
 
 
