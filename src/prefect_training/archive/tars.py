@@ -98,17 +98,21 @@ class CompressedTar:
         # Once glibc has freed a block this large, it stops handing each freed piece back to the system.
         bytes(30 << 20)
 
-    def next_piece(self) -> bool:
-        self.start += len(self.piece)
+    def read(self, size: int) -> bytes:
         try:
-            # The first header says whether this is a tar at all, whatever is wrong further on.
-            self.piece = memoryview(self.stream.read(CHUNK if self.start else BLOCK))
+            data: bytes = self.stream.read(size)
         except EOFError:
             raise cut_short(self.name, f"its {self.compression} data stops in the middle") from None
         except Exception as error:  # Each library has error types of its own.
             if getattr(error, "errno", None) or isinstance(error, MemoryError):
                 raise
             raise damaged(self.name, f"its {self.compression} data is corrupt ({error})") from None
+        return data
+
+    def next_piece(self) -> bool:
+        self.start += len(self.piece)
+        # The first header says whether this is a tar at all, whatever is wrong further on.
+        self.piece = memoryview(self.read(CHUNK if self.start else BLOCK))
         return bool(self.piece)
 
     def view_at(self, size: int, offset: int) -> memoryview:
