@@ -1,6 +1,6 @@
 """`prefect-training unarchive` beside the system's tools, whole command against whole command.
 
-python bench/unarchive.py [--folder DIR] [--rounds N]     needs 6 GB, GNU tar, bsdtar and unzip
+python bench/unarchive.py [--folder DIR] [--rounds N] [--only PART]     needs 6 GB, GNU tar, bsdtar and unzip
 """
 
 import argparse
@@ -40,21 +40,28 @@ print(time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "da
 sys.exit(status != 0)
 """
 # The kernel's share: a process on each core writes as many files and bytes, and parses and checks nothing.
+# With gzip they read nothing either, and one more process inflates beside them.
 FLOOR = """
 import os, sys
 archive, count, cores = os.open(sys.argv[1], os.O_RDONLY), int(sys.argv[3]), os.cpu_count()
 os.makedirs(folder := sys.argv[2] + "/coco/train2017")
 os.chdir(folder)
+is_gzip = sys.argv[1].endswith(".gz")
 data = bytearray(os.fstat(archive).st_size // count)
 for core in range(cores):
     if not os.fork():
         for number in range(core, count, cores):
             output = os.open(f"{number:012}.jpg", os.O_WRONLY | os.O_CREAT | os.O_EXCL)
-            os.preadv(archive, [data], number * len(data))
+            is_gzip or os.preadv(archive, [data], number * len(data))
             os.write(output, data)
             os.utime(output, (1, 1))
             os.close(output)
         os._exit(0)
+if is_gzip:
+    from zlib_ng import gzip_ng
+    stream = gzip_ng.open(sys.argv[1])
+    while stream.read(1 << 20):
+        pass
 sys.exit(any([os.wait()[1] for _ in range(cores)]))
 """
 
@@ -139,9 +146,10 @@ def fresh(out, expected_files):
     out.mkdir()
     yield
     assert len(os.listdir(out / "coco/train2017")) == expected_files
-    for folder, _, names in os.walk(out):
-        for name in names:
-            os.truncate(os.path.join(folder, name), 0)
+    files = [os.path.join(folder, name) for folder, _, names in os.walk(out) for name in names]
+    # What has reached the disk may be freed slowly, a file at a time.
+    with ThreadPoolExecutor(64) as pool:
+        list(pool.map(lambda first: [os.truncate(file, 0) for file in files[first::64]], range(64)))
     out.rename(tempfile.mkdtemp(dir=out.parent))
 
 
@@ -162,10 +170,9 @@ def row(title, goal, archive, rounds, names):
         "unzip": ["unzip", "-q", archive, "-d", out],
         "ours": [*OURS, archive, out],
         "bare": [*BARE, archive, out],
-        "floor": [sys.executable, "-Sc", FLOOR, archive, out, FILES],
+        "floor": [sys.executable, "-c", FLOOR, archive, out, FILES],
     }
     os.sync()
-    subprocess.run(["cat", archive], stdout=subprocess.DEVNULL, check=True)
     # Each tool's runs come together, after one that does not count, so that it meets memory as it left it.
     # On a virtual machine, the first touch of a page can cost more than all the rest.
     with fresh(out, FILES):
@@ -174,6 +181,7 @@ def row(title, goal, archive, rounds, names):
     for name in ("bsdtar", "ours", *names):
         times = []
         for _ in range(rounds):
+            subprocess.run(["cat", archive], stdout=subprocess.DEVNULL, check=True)  # Into the page cache.
             with fresh(out, FILES):
                 times.append(measure(commands[name])[0])
             if name not in ("bsdtar", "ours", "floor") and min(times) > 1.25 * median["bsdtar"]:
@@ -194,7 +202,10 @@ def compare(folder, rounds, only):
         with busy_core():
             row("tar, one core busy", 0.9, archive, rounds, ["floor", "GNU tar"])
     if only in ("gzip", "compare", None):
-        for title, content, names in (("noise", noise, []), ("JPEGs", jpegs, ["GNU tar", "bare"])):
+        for title, content, names in (
+            ("noise", noise, ["floor"]),
+            ("JPEGs", jpegs, ["floor", "GNU tar", "bare"]),
+        ):
             packed = gzipped(make_tar(archive, FILES, 160_000, content))
             archive.unlink()
             row(f"tar.gz of {title}", 0.75, packed, rounds, names)
@@ -211,6 +222,7 @@ def scale(folder, mean_size, rounds):
     for count in (FULL_COCO // 10, FULL_COCO):
         plain = make_tar(folder / "many.tar", count, mean_size)
         for archive in (plain, make_zip(folder / "many.zip", count, mean_size), gzipped(plain)):
+            os.sync()
             with fresh(out := folder / "out", count):
                 print("|", " | ".join(scale_row(archive, out, count, rounds)), "|", flush=True)
             archive.unlink()
@@ -231,8 +243,8 @@ def scale_row(archive, out, count, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", help="on the file system to measure (default: the temporary folder)")
-    parser.add_argument("--rounds", type=int, default=5, help="each time is the median of this many runs")
-    parser.add_argument("--scale-kb", type=int, default=8, help="160 is real COCO's size, and needs 80 GB")
+    parser.add_argument("--rounds", type=int, default=3, help="each time is the median of this many runs")
+    parser.add_argument("--scale-kb", type=int, default=2, help="160 is real COCO's size, and needs 80 GB")
     parser.add_argument("--only", choices=["compare", "tar", "gzip", "zip", "scale"])
     options = parser.parse_args()
     if missing := [tool for tool in ("tar", "bsdtar", "unzip") if not shutil.which(tool)]:
