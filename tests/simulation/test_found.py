@@ -1,6 +1,7 @@
 """Faults that the simulation found, each at its smallest."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import count
 
@@ -114,6 +115,33 @@ def test_two_drivers_that_no_lock_parts_agree_on_how_each_trial_ended():
 
     site.fault = let_another_drive_to_the_end
     assert search(site, 2, early_stopping=True) == others == ["completed", "pruned"]
+
+
+def test_a_driver_that_fell_behind_does_not_run_a_trial_that_another_has_pruned():
+    site = site_of(GOOD, Course(60, ["loss=9"] * 6))
+
+    def stall_while_another_drives_to_the_end(verb):
+        if any(at.endswith("/1.asked.json") for at in site.files):
+            site.fault = lambda verb: None
+            lock = site.locks.pop()
+            search(site, 2, early_stopping=True)
+            site.locks.add(lock)
+
+    site.fault = stall_while_another_drives_to_the_end
+    assert search(site, 2, early_stopping=True) == ["completed", "pruned"]
+    assert started(site) == [(0, 1), (1, 1)]
+
+
+def test_a_rerun_stops_an_attempt_that_came_after_its_trial_had_ended():
+    site = site_of(GOOD, Course(60, ["loss=9"] * 6))
+    search(site, 2, early_stopping=True)
+    pruned = site.started[-1].submission
+    late = pruned.attempt.model_copy(update={"number": 2})
+    site.files[late.path("attempt.json")] = late.encode()
+    site.backend().submit([replace(pruned, attempt=late)])
+    assert len(site.alive) == 1
+    assert search(site, 2, early_stopping=True) == ["completed", "pruned"]
+    assert site.alive == []
 
 
 @pytest.mark.parametrize("hidden", [1, 2])

@@ -158,6 +158,11 @@ class Ledger:
         paths = [self._path(at := told.trial.number, rounds.get(at, 1), "told.json") for told in records]
         return Told.publish(self.files, dict(zip(paths, records, strict=True)))
 
+    def read_told(self, rounds: Mapping[int, int]) -> list[Told]:
+        """Of these trials, each in its round, those that have ended."""
+        paths = [self._path(number, round, "told.json") for number, round in rounds.items()]
+        return list(filter(None, Told.read(self.files, paths)))
+
     def let_pass(self, entries: Mapping[int, TrialRecords]) -> None:
         if paths := [self._path(number, at.round, f"passed-{at.passed}") for number, at in entries.items()]:
             self.files.publish(dict.fromkeys(paths, b""))

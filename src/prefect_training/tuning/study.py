@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from prefect_training.errors import TrainingError
@@ -10,7 +10,7 @@ from prefect_training.jobs import stopping
 from prefect_training.jobs.backend import Backend
 from prefect_training.jobs.fingerprint import Fingerprint
 from prefect_training.jobs.identity import identify, label
-from prefect_training.jobs.records import Attempt, read_verdicts
+from prefect_training.jobs.records import Attempt, latest_attempts, read_verdicts
 from prefect_training.jobs.routing import Routed
 from prefect_training.jobs.run import Run
 from prefect_training.jobs.spending import Purse
@@ -206,13 +206,20 @@ class Study:
                 self._unattached.append(number)
         own = [told for told in self._told.values() if not told.trial.learned_from]
         self._nodes.resume(has_worked=any(told.trial.state in ("completed", "pruned") for told in own))
-        if ended_early := [told.attempt for told in own if told.trial.state in ("pruned", "stopped")]:
-            self._backend.cancel(ended_early)
+        self._cancel_leftovers([told for told in own if told.trial.state != "completed"])
         if len(self._entries) > carried_count:
             self._run.log.info(
                 f"Resuming the study {self._ledger.id}: {len(self._told)} trials are kept, "
                 f"and {len(self._unattached)} unfinished are picked up."
             )
+
+    def _cancel_leftovers(self, ended: Sequence[Told]) -> None:
+        """A driver may have died before it stopped a trial, or after it gave an ended one a new attempt."""
+        named = {told.attempt.folder: told.attempt.number for told in ended}
+        latest = latest_attempts(self._backend.files, list(named)).values()
+        cut_short = [told.attempt for told in ended if told.trial.state in ("pruned", "stopped")]
+        if leftovers := [*cut_short, *(at for at in latest if at.number > named[at.folder])]:
+            self._backend.cancel(leftovers)
 
     def _step(self, on_progress: Callable[[TuningResult], None]) -> bool:
         """Safe to repeat from the top after an outage at any point."""
@@ -220,7 +227,7 @@ class Study:
             # Or `refresh` might give a trial that has been ended another attempt.
             self._save_and_cancel()
         self._attach()
-        self._supervisor.refresh()
+        self._refresh()
         is_due = self._run.clock.seconds() >= self._next_look
         if is_due or any(trial.job.result for trial in self._running.values()):
             self._stop_if_asked()
@@ -234,7 +241,7 @@ class Study:
             self._unattached.append(number := len(self._entries))
             self._entries.append(TrialRecords(self._search.suggest(number)))
         if self._attach():
-            self._supervisor.refresh()
+            self._refresh()
         self._show(on_progress, is_due)
         self._jobs = {
             n: job
@@ -243,6 +250,17 @@ class Study:
         }
         is_stopping = not all(job.result for job in self._jobs.values())
         return len(self._told) == len(self._entries) and not is_stopping and not self._wants_more()
+
+    def _refresh(self) -> None:
+        """Where there are no locks, another driver may have ended a trial that is about to run again."""
+        jobs = {number: trial.job for number, trial in self._running.items()}
+        again = [number for number, job in jobs.items() if job.attempt.number > 1 and not job.status]
+        if again and (ended := self._ledger.read_told({n: self._entries[n].round for n in again})):
+            for told in ended:
+                self._take_in(told)
+                self._to_cancel.append(self._running.pop(told.trial.number).job)
+            self._save_and_cancel()
+        self._supervisor.refresh()
 
     def _save_and_cancel(self) -> None:
         # Saved first, so that a crash here cannot make a pruned trial look interrupted and run again.
