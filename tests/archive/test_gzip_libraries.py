@@ -2,6 +2,7 @@
 
 import gzip
 import struct
+import subprocess
 import sys
 import zlib
 
@@ -91,3 +92,22 @@ def test_a_changed_byte_is_refused_in_any_member(library, tar, stored, tmp_path)
 def test_the_limits_hold(library, stored, tmp_path):
     with pytest.raises(BadArchive, match="raise max_bytes"):
         unpacked(stored, tmp_path, limits=Limits(max_bytes=3_000_000))
+
+
+MANY_CORES = """
+import resource, sys
+from prefect_training.archive import gzips
+from prefect_training.cli import main
+gzips.default_workers, gzips.SMALLEST_SHARED = lambda: 16, 0
+if sys.argv[1] == "capped":
+    resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+main(["unarchive", "a.tar.gz", "out", "--max-bytes", "1"])
+"""
+
+
+@pytest.mark.parametrize("memory", ["free", "capped"])
+def test_a_refusal_with_rapidgzip_at_hand_is_no_crash(memory, stored, tmp_path):
+    pytest.importorskip("rapidgzip")
+    (tmp_path / "a.tar.gz").write_bytes(stored * 8)
+    done = subprocess.run([sys.executable, "-c", MANY_CORES, memory], cwd=tmp_path, capture_output=True)
+    assert (done.returncode, b"raise max_bytes" in done.stderr) == (2, True)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import resource
+import weakref
 from contextlib import suppress
 from importlib import import_module
 from typing import Any, BinaryIO
@@ -16,7 +18,9 @@ SMALLEST_SHARED = 64 << 20
 
 def open_gzip(file: BinaryIO) -> Any:
     cores, size = default_workers(), os.fstat(file.fileno()).st_size
-    if cores >= FEWEST_CORES and size >= SMALLEST_SHARED:
+    # Under `ulimit -v`, rapidgzip's threads can crash the process.
+    is_capped = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+    if cores >= FEWEST_CORES and size >= SMALLEST_SHARED and not is_capped:
         with suppress(ImportError):
             return ParallelGzip(file, size, cores)
     return serial_gzip(file)
@@ -38,7 +42,10 @@ class ParallelGzip:
 
     def __init__(self, file: BinaryIO, size: int, cores: int) -> None:
         self.file, self.size = file, size
-        self.parallel = import_module("rapidgzip").RapidgzipFile(file.fileno(), parallelization=cores)
+        rapidgzip = import_module("rapidgzip")
+        # With the default chunks, the threads that read ahead let a bomb take over a gigabyte.
+        self.parallel = rapidgzip.RapidgzipFile(file.fileno(), parallelization=cores, chunk_size=1 << 20)
+        weakref.finalize(self, self.parallel.close)  # Left open, it aborts Python's exit.
         self.serial: Any = None
         self.offset = 0
         self.stated_length = int.from_bytes(os.pread(file.fileno(), 4, size - 4), "little")
