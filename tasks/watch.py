@@ -24,6 +24,7 @@ from prefect_training.jobs.records import Attempt
 from prefect_training.jobs.run import Run
 from prefect_training.tasks.cancelling import note_of, send_note, stop_jobs_of
 from prefect_training.tasks.last_words import last_words
+from prefect_training.tasks.lost_signals import repeat_lost_signals
 from prefect_training.tasks.waking import tell_automations
 
 # How `serve` ends its runs on SIGTERM. They are Cancelled, though nobody wished their jobs to stop.
@@ -280,6 +281,7 @@ def watch_over(flow_run: FlowRun, lineage: Lineage, top: FlowRun) -> Watch:
         watch._in_process[lineage] = flow_run
         if not known:
             watch._thread.start()
+            repeat_lost_signals()
     on_main_thread = threading.current_thread() is threading.main_thread()
     if on_main_thread and signal.getsignal(_WAKE_SIGNAL) is signal.SIG_DFL:
         signal.signal(_WAKE_SIGNAL, _end_cancelled_flow)
