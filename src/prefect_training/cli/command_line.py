@@ -29,9 +29,13 @@ def explained_server_errors(otherwise: str) -> Iterator[None]:
     except httpx.TransportError as error:
         raise TrainingError(f"Cannot reach Prefect at {url} ({error}). Start it, or {otherwise}.") from None
     except httpx.HTTPStatusError as error:
+        advice = (
+            "It is busy or out of order. Wait a little, and run this again."
+            if error.response.is_server_error
+            else "Check PREFECT_API_URL, which ends in /api, and your credentials."
+        )
         raise TrainingError(
-            f"Prefect at {url} answered {error.response.status_code}: {error.response.text[:300]}\n"
-            "Check PREFECT_API_URL, which ends in /api, and your credentials."
+            f"Prefect at {url} answered {error.response.status_code}: {error.response.text[:300]}\n{advice}"
         ) from None
 
 
