@@ -63,26 +63,26 @@ class SageMaker(Compute, Settings):
         return self._with_awaited_data(backend)
 
     def forecast_costs(self, tuning: Tuning, run: Run) -> dict[str, str]:
-        from prefect_training.sagemaker.search import Search
+        from prefect_training.sagemaker.search import ServiceSearch
 
         if self._needs_study(tuning, backend := self.backend(), run):
             return super().forecast_costs(tuning, run)
-        return Search(tuning, backend, run).forecast()
+        return ServiceSearch(tuning, backend, run).forecast()
 
     def plan_tuning(self, tuning: Tuning | Mapping[str, Any], run: Run) -> str:
         from prefect_training.sagemaker.registry import require_group
-        from prefect_training.sagemaker.search import Search
+        from prefect_training.sagemaker.search import ServiceSearch
 
         require_group(backend := self.backend())
         if self._needs_study(tuning, backend, run):
             return super().plan_tuning(cast("Tuning", tuning), run)
-        return Search(tuning, backend, run).plan()
+        return ServiceSearch(tuning, backend, run).plan()
 
     def run_tuning(
         self, tuning: Tuning | Mapping[str, Any], run: Run, on_progress: Callable[[TuningResult], None]
     ) -> TuningResult:
         from prefect_training.sagemaker.registry import register_best, require_group
-        from prefect_training.sagemaker.search import Search
+        from prefect_training.sagemaker.search import ServiceSearch
         from prefect_training.sagemaker.studies import showing_a_driver
 
         require_group(backend := self.backend())
@@ -90,21 +90,21 @@ class SageMaker(Compute, Settings):
             with showing_a_driver(backend.files, self._study(tuning, run, claim=False).stored.id):
                 result = super().run_tuning(tuning, run, on_progress)
         else:
-            result = Search(tuning, backend, run).drive(on_progress)
+            result = ServiceSearch(tuning, backend, run).drive(on_progress)
         register_best(backend, result, run)
         return result
 
     def detach_tuning(
         self, tuning: Tuning | Mapping[str, Any], run: Run, owners: Sequence[str] = ()
     ) -> TuningResult:
-        from prefect_training.sagemaker.search import Search
+        from prefect_training.sagemaker.search import ServiceSearch
 
         if self._needs_study(tuning, backend := self.backend(), run):
             raise InvalidInput(
                 "detach: SageMaker's tuning service cannot run this search, so it needs a caller. "
                 "Leave detach out, or start the search from a deployment."
             )
-        return Search(tuning, backend, run).drive(lambda result: None, detach=True)
+        return ServiceSearch(tuning, backend, run).drive(lambda result: None, detach=True)
 
     def examine(self, run: Run) -> Iterator[Finding]:
         from prefect_training.sagemaker.doctor import examine

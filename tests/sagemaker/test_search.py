@@ -27,7 +27,7 @@ from prefect_training.sagemaker import aws, backend, search, settings
 block, tuning = settings.Settings.model_validate_json(sys.argv[1]), Tuning.model_validate_json(sys.argv[2])
 place = backend.SageMakerBackend(block, aws.new_session(), logging.getLogger())
 print("ready", flush=True), sys.stdin.read()
-print(search.Search(tuning, place, Run("key")).drive(lambda result: None).id)
+print(search.ServiceSearch(tuning, place, Run("key")).drive(lambda result: None).id)
 """
 
 

@@ -31,6 +31,8 @@ def test_a_tuning_job_is_found_cancelled_and_resumed_by_its_key(scripted, search
 
 
 def test_a_tuning_job_that_format_1_began_is_listed(scripted, search, tune, monkeypatch):
-    monkeypatch.setattr("prefect_training.sagemaker.search.Search._claim_key", lambda self, records: None)
+    monkeypatch.setattr(
+        "prefect_training.sagemaker.search.ServiceSearch._claim_key", lambda self, records: None
+    )
     result = tune(search())
     assert scripted.block().stored_search("key", Run("looker")).look().result.best == result.best

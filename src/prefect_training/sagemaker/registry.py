@@ -10,7 +10,7 @@ from prefect_training.sagemaker.service import training_jobs
 from prefect_training.tuning.result import TuningResult
 
 
-class Registered(Record):
+class ModelVersion(Record):
     """The version that a model became."""
 
     arn: str
@@ -35,7 +35,7 @@ def register_best(backend: SageMakerBackend, result: TuningResult, run: Run) -> 
     location = f"{backend.files.root}/registered/{token}.json"
 
     def register() -> None:
-        if not (done := Registered.read(backend.files, [location])[0]):
+        if not (done := ModelVersion.read(backend.files, [location])[0]):
             job = training_jobs(aws).describe(best.job_id) or {}
             image = aws.settings.inference_image or job.get("AlgorithmSpecification", {}).get("TrainingImage")
             request = {
@@ -50,7 +50,9 @@ def register_best(backend: SageMakerBackend, result: TuningResult, run: Run) -> 
                 f"register the model of {best.job_id}",
                 **checked(aws, "CreateModelPackage", request),
             )
-            (done,) = Registered.publish(backend.files, {location: Registered(arn=reply["ModelPackageArn"])})
+            (done,) = ModelVersion.publish(
+                backend.files, {location: ModelVersion(arn=reply["ModelPackageArn"])}
+            )
         run.log.info(f"The best model is in the Model Registry as {done.arn}.")
 
     Supervisor(backend, run).insist(register)

@@ -82,7 +82,9 @@ class _GroundworkPurse(Purse):
         return super().worst_case(submission) if isinstance(submission.work, Training) else 0
 
 
-class Search:
+class ServiceSearch:
+    """A search that AWS's tuning service runs."""
+
     def __init__(self, tuning: Tuning | Mapping[str, Any], backend: SageMakerBackend, run: Run) -> None:
         self._work = (
             tuning.model_copy(update={"name": tuning.title})
@@ -385,3 +387,6 @@ def _after(attempt: Attempt) -> Attempt:
 def _state(job: Tracked) -> JobState:
     assert job.result
     return job.result.state
+
+
+Search = ServiceSearch  # Its released name.

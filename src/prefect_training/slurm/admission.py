@@ -15,7 +15,7 @@ from prefect_training.slurm.request import Request
 _REFUSALS_BETWEEN_DOUBTS = 4
 
 
-class Admission:
+class QueueAdmission:
     """Makes sense of what sbatch has accepted or refused."""
 
     def __init__(self, client: Client) -> None:

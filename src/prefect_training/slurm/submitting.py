@@ -14,7 +14,7 @@ from prefect_training.jobs.files import Files
 from prefect_training.jobs.records import Attempt
 from prefect_training.jobs.states import JobState
 from prefect_training.slurm import ledger, strays
-from prefect_training.slurm.admission import Admission
+from prefect_training.slurm.admission import QueueAdmission
 from prefect_training.slurm.batch import Batch, name_in
 from prefect_training.slurm.client import Client, SbatchRefused, SubmitLimit
 from prefect_training.slurm.ledger import Claim
@@ -31,7 +31,7 @@ class Submitter:
         self._client = client
         # To throttle across several sbatch calls: for each job that may run at once, the latest id in line.
         self._lanes: deque[str] = deque()
-        self._admission = Admission(client)
+        self._admission = QueueAdmission(client)
         self._site_takes_holds = True
         # The attempts for which an sbatch may have left a job that no claim names, and on which clusters.
         self._in_doubt: dict[Attempt, list[str]] = {}

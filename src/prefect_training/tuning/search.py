@@ -19,7 +19,10 @@ _DRAWS = 30
 
 
 class Search:
-    """Trials must be begun in order, from 0. Steps are the values of the first objective."""
+    """What to try next and what to prune.
+
+    Trials must be begun in order, from 0. Steps are the values of the first objective.
+    """
 
     def __init__(self, tuning: Tuning, identity: str) -> None:
         self._strategy, self._space = tuning.strategy, Space(tuning.space)
