@@ -144,6 +144,42 @@ def test_a_rerun_stops_an_attempt_that_came_after_its_trial_had_ended():
     assert site.alive == []
 
 
+def behind_a_cache(site, *hidden):
+    """A back end on a machine that goes on denying these records for a minute."""
+    backend, until = site.backend(), site.clock.elapsed + 60
+    read = backend.files.read
+    backend.files.read = lambda paths: read(
+        ["/absent" if at.endswith(hidden) and site.clock.elapsed < until else at for at in paths]
+    )
+    return backend
+
+
+def test_a_resumed_search_does_not_run_a_trial_whose_end_a_cache_hides():
+    site = site_of(GOOD, Course(60, ["loss=9"] * 6))
+    search(site, 2, early_stopping=True)
+    backend = behind_a_cache(site, "/1.told.json")
+    assert search(site, 2, backend, early_stopping=True) == ["completed", "pruned"]
+    assert started(site) == [(0, 1), (1, 1)]
+
+
+@pytest.mark.parametrize("cancels", [1, 2])
+def test_a_resumed_search_does_not_fail_a_trial_whose_cancel_or_next_attempt_a_cache_hides(cancels):
+    site = site_of(GOOD)
+
+    def interrupt(verb):
+        if site.alive:
+            site.fault = lambda verb: None
+            raise KeyboardInterrupt
+
+    for _ in range(cancels):
+        site.fault = interrupt
+        with pytest.raises(KeyboardInterrupt):
+            search(site, 1)
+    assert (len(site.started), site.alive) == (cancels, [])
+    assert search(site, 1, behind_a_cache(site, "/1.verdict.json", "/2.attempt.json")) == ["completed"]
+    assert len(site.started) == cancels + 1
+
+
 @pytest.mark.parametrize("hidden", [1, 2])
 def test_a_cancel_does_not_pass_over_a_job_that_a_cache_hides(hidden):
     endings = {1: JobState.PREEMPTED, 2: JobState.COMPLETED}

@@ -47,11 +47,8 @@ def test_every_kind_of_fault_strikes_and_the_promise_holds(simulation):
 @pytest.mark.parametrize("is_search", [False, True])
 def test_a_crash_at_every_write(simulation, site, is_search):
     def fits(world):
-        is_alone = not world.has_two_callers and not world.faults.chances.keys() & {
-            "crash",
-            "signal",
-            "cancel",
-        }
+        cuts_it_short = world.faults.chances.keys() & {"crash", "signal", "cancel", "full disk"}
+        is_alone = not world.has_two_callers and not cuts_it_short
         return is_alone and (world.site.label, world.work.is_search, world.work.size) == (site, is_search, 2)
 
     worlds = list(sweep(next(seed for seed in range(10_000) if fits(World(seed)))))

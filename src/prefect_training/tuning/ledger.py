@@ -160,8 +160,10 @@ class Ledger:
 
     def read_told(self, rounds: Mapping[int, int]) -> list[Told]:
         """Of these trials, each in its round, those that have ended."""
-        paths = [self._path(number, round, "told.json") for number, round in rounds.items()]
-        return list(filter(None, Told.read(self.files, paths)))
+        return list(filter(None, Told.read(self.files, self.told_paths(rounds))))
+
+    def told_paths(self, rounds: Mapping[int, int]) -> list[str]:
+        return [self._path(number, round, "told.json") for number, round in rounds.items()]
 
     def let_pass(self, entries: Mapping[int, TrialRecords]) -> None:
         if paths := [self._path(number, at.round, f"passed-{at.passed}") for number, at in entries.items()]:

@@ -20,6 +20,7 @@ from prefect_training.jobs.tracked import Tracked
 from prefect_training.training.metric_reader import MetricReader
 from prefect_training.tuning.bad_nodes import BadNodes
 from prefect_training.tuning.carrying import to_carry
+from prefect_training.tuning.catching_up import require_current
 from prefect_training.tuning.description import Tuning
 from prefect_training.tuning.edits import refuse_edit, renewed_identity
 from prefect_training.tuning.keys import record_opening
@@ -195,7 +196,9 @@ class Study:
             reopen(self._ledger, self._entries, self._tuning, fingerprint, self._run),
         )
         self._opening = record_opening(self._ledger, given, self._identity, self._run, own_budget)
-        # Again, as a network file system may show an old listing until this machine has added a file.
+        self._supervisor.insist(
+            lambda: require_current(self._ledger, self._tuning.name, self._identity, self._opening)
+        )
         self._entries = self._ledger.entries()
         for number, entry in enumerate(self._entries):
             self._search.replay(number, entry.params)
