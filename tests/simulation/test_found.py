@@ -11,10 +11,10 @@ from prefect_training import InvalidInput, Job, JobState, Training, TransientErr
 from prefect_training.jobs.records import read_verdicts
 from prefect_training.jobs.run import Run
 from prefect_training.jobs.states import JobStatus
-from prefect_training.jobs.stopping import living_jobs, record_jobs, stop_run
+from prefect_training.jobs.stopping import cancel, living_jobs, record_jobs, stop_run
 from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.slurm.ledger import Claim
-from prefect_training.tuning.ledger import STOPPING, Ledger
+from prefect_training.tuning.ledger import STOPPING, Ledger, Opening
 from prefect_training.tuning.stored import StoredSearch
 from prefect_training.tuning.study import Study
 from tests.rules.test_stopping import start
@@ -242,6 +242,25 @@ def test_a_driver_that_is_asked_to_stop_tells_a_second_driver_so():
         search(site, 1)
     verdicts = read_verdicts(site.backend().files, [job.submission.attempt for job in site.started])
     assert [verdict.execution for verdict in verdicts.values()] == [STOPPING]
+
+
+def test_a_cancel_also_stops_a_driver_that_began_before_the_latest_one():
+    site = site_of(Course(HOUR), Course(HOUR))
+
+    def cancel_a_later_driver_and_then_the_search(verb):
+        if site.started:
+            site.fault = lambda verb: None
+            lock = site.locks.pop()
+            found = StoredSearch.find(site.backend(), "key", site.run())
+            found.ledger.extend(found.ledger.latest(Opening))
+            cancel(site.backend(), site.run(), found.living())
+            found.cancel()
+            site.locks.add(lock)
+
+    site.fault = cancel_a_later_driver_and_then_the_search
+    with pytest.raises(TuningFailed, match="was stopped by `searches cancel`"):
+        search(site, 2, max_parallel=1)
+    assert started(site) == [(0, 1)]
 
 
 def world_on_slurm():

@@ -188,6 +188,12 @@ class Ledger:
     def mark(self, kind: str, rest: object) -> None:
         self.files.publish({f"{self.folder}/{kind}-{rest}": b""})
 
+    def ask_drivers_to_stop(self) -> None:
+        """Those of every opening: where there are no locks, an earlier one may still be at work."""
+        latest, asked = self.count(Opening), self.marks("stop")
+        openings = [number for number in range(1, latest) if str(number) not in asked]
+        self.files.publish({f"{self.folder}/stop-{number}": b"" for number in (latest, *openings)})
+
     def has_mark(self, kind: str, rest: object) -> bool:
         return self.files.read([f"{self.folder}/{kind}-{rest}"]) != [None]
 

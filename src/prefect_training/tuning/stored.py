@@ -163,7 +163,7 @@ class StoredSearch:
         deadline = clock.seconds() + _STOP_WAIT_SECONDS
         while True:
             # Each time, since a driver that had only just begun did not take the last mark for its own.
-            self.ledger.mark("stop", self.ledger.count(Opening))
+            self.ledger.ask_drivers_to_stop()
             # In this order: until it has ended, the driver may start another trial.
             drivers = self.drivers.unended().values()
             is_driven, alive = self.is_locked(), [*drivers, *self.living()]
