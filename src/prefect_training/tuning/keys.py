@@ -13,7 +13,7 @@ from prefect_training.jobs.records import Attempt, job_folder, latest_attempts
 from prefect_training.jobs.run import Run
 from prefect_training.jobs.secrets import holds_secret
 from prefect_training.tuning.description import Tuning
-from prefect_training.tuning.ledger import Described, Ledger, Opening, trial_identity, trial_name
+from prefect_training.tuning.ledger import Described, Ledger, Opening, trial_name
 
 
 def describe(tuning: Tuning) -> Described:
@@ -146,10 +146,7 @@ def trial_attempts(ledger: Ledger, numbers: Sequence[int], key: str) -> dict[int
         return {}
     files, name = ledger.files, ledger.heading().name
     if opening := ledger.numbered(Opening, 1):
-        folders = {
-            job_folder(files.root, trial_name(name, at), trial_identity(opening.identity, at)): at
-            for at in numbers
-        }
+        folders = {ledger.job_folder_of(at, name, opening.identity): at for at in numbers}
         return {folders[folder]: at for folder, at in latest_attempts(files, list(folders)).items()}
     # Format 1 did not keep a search's whole identity, so its jobs are known by name and key.
     stems = {job_folder(files.root, trial_name(name, at), ""): at for at in numbers}

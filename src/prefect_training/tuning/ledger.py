@@ -13,7 +13,7 @@ from pydantic import Field
 from prefect_training.errors import InvalidInput
 from prefect_training.jobs.files import Files
 from prefect_training.jobs.identity import identify_part
-from prefect_training.jobs.records import Attempt, Record
+from prefect_training.jobs.records import Attempt, Record, job_folder
 from prefect_training.jobs.spending import Spending
 from prefect_training.tuning.result import Trial, TuningResult
 from prefect_training.tuning.space import Params
@@ -111,6 +111,10 @@ class Ledger:
     @classmethod
     def all(cls, files: Files) -> list["Ledger"]:
         return [cls(files, name) for name in files.names(f"{files.root}/studies") if not name.startswith(".")]
+
+    def job_folder_of(self, number: int, search_name: str, search_identity: str) -> str:
+        identity = trial_identity(search_identity, number)
+        return job_folder(self.files.root, trial_name(search_name, number), identity)
 
     def open(self, empty: TuningResult) -> None:
         TuningResult.publish(self.files, {f"{self.folder}/study.json": empty})

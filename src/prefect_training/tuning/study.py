@@ -199,6 +199,7 @@ class Study:
         self._supervisor.insist(
             lambda: require_current(self._ledger, self._tuning.name, self._identity, self._opening)
         )
+        # Again, as a cache may have hidden some the first time.
         self._entries = self._ledger.entries()
         for number, entry in enumerate(self._entries):
             self._search.replay(number, entry.params)
