@@ -3,6 +3,7 @@
 A sample maps paths to the contents of real files, with `/sample` for the folder that they were in.
 """
 
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -21,6 +22,7 @@ from prefect_training.tuning.keys import stored_tuning
 from prefect_training.tuning.stored import StoredSearch
 from prefect_training.tuning.study import Study
 from tests.support.memory import Course, Site
+from tests.support.processes import REPOSITORY
 
 FAILING = Job(name="failing", command=["sh", "-c", "test -e fixed"])
 
@@ -120,3 +122,11 @@ def test_the_searches_command_opens_a_study(work, monkeypatch, capsys):
     assert len(list(work.glob("jobs/*/1.model"))) == 2
     searches_command.clean("key", yes=True)
     assert [path.parent.name for path in work.glob("jobs/*/1.model")] == ["tune-trial-1-01c6b937d6b8"]
+
+
+def test_the_examples_script_is_as_released_so_that_a_demo_resumes_after_an_upgrade():
+    script = (REPOSITORY / "src/prefect_training/example/train.py").read_bytes()
+    assert (
+        hashlib.sha256(script).hexdigest()
+        == "7238f7b752b4fc2dcd6239e2faee424642341ab7809145375832288496f0f996"
+    )

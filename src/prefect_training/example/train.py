@@ -35,8 +35,6 @@ CONTINUE_LATER = 75
 
 
 class Box(NamedTuple):
-    """One labelled object in an image."""
-
     image: str
     bounds: tuple[float, float, float, float]
     category: str
