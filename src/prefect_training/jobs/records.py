@@ -116,7 +116,7 @@ class Withdrawal(Record):
     to: Elsewhere | None
 
 
-class Verdict(Record):
+class WriteOff(Record):
     """An execution wrote this attempt off, so another execution may start the next."""
 
     execution: str
@@ -147,24 +147,27 @@ def _mark_of(execution: str, attempt: Attempt) -> str:
     return attempt.path(f"verdict-{digest(execution)[:12]}.json")
 
 
-def write_off(files: Files, verdicts: Mapping[Attempt, Verdict]) -> None:
+def write_off(files: Files, verdicts: Mapping[Attempt, WriteOff]) -> None:
     """Several executions may write off one attempt, so each leaves its own mark beside the first verdict."""
     marks = {_mark_of(verdict.execution, attempt): verdict for attempt, verdict in verdicts.items()}
     firsts = {attempt.path("verdict.json"): verdict for attempt, verdict in verdicts.items()}
-    Verdict.publish(files, marks | firsts)
+    WriteOff.publish(files, marks | firsts)
 
 
-def read_verdicts(files: Files, attempts: Sequence[Attempt]) -> dict[Attempt, Verdict]:
-    verdicts = Verdict.read(files, [attempt.path("verdict.json") for attempt in attempts])
+def read_verdicts(files: Files, attempts: Sequence[Attempt]) -> dict[Attempt, WriteOff]:
+    verdicts = WriteOff.read(files, [attempt.path("verdict.json") for attempt in attempts])
     return {attempt: verdict for attempt, verdict in zip(attempts, verdicts, strict=True) if verdict}
 
 
-def verdicts_of_others(files: Files, attempts: Sequence[Attempt], execution: str) -> dict[Attempt, Verdict]:
+def verdicts_of_others(files: Files, attempts: Sequence[Attempt], execution: str) -> dict[Attempt, WriteOff]:
     """The verdicts that let this execution move on. A refused request never ran, so anyone may."""
     verdicts = read_verdicts(files, attempts)
-    own_marks = Verdict.read(files, [_mark_of(execution, attempt) for attempt in verdicts])
+    own_marks = WriteOff.read(files, [_mark_of(execution, attempt) for attempt in verdicts])
     return {
         attempt: verdict
         for (attempt, verdict), own in zip(verdicts.items(), own_marks, strict=True)
         if not own or verdict.reason == "refused"
     }
+
+
+Verdict = WriteOff  # Its released name.

@@ -8,7 +8,7 @@ from prefect_training.jobs.backend import Backend
 from prefect_training.jobs.files import Files, Unwritable, not_shown_yet
 from prefect_training.jobs.identity import digest
 from prefect_training.jobs.narrator import first_few
-from prefect_training.jobs.records import Attempt, Record, Verdict, latest_attempts, write_off
+from prefect_training.jobs.records import Attempt, Record, WriteOff, latest_attempts, write_off
 from prefect_training.jobs.run import Run
 from prefect_training.jobs.states import JobState
 
@@ -82,7 +82,7 @@ def stop_run(backend: Backend, run: Run, run_id: str, sparing: Collection[str] =
 def cancel(backend: Backend, run: Run, attempts: Sequence[Attempt]) -> None:
     """Ask the jobs to stop, and let the next execution start them again."""
     if attempts:
-        verdict = Verdict(execution=run.execution, reason="cancelled")
+        verdict = WriteOff(execution=run.execution, reason="cancelled")
         # These jobs may be what fills the disk, so they stop all the same.
         with suppress(Unwritable):
             write_off(backend.files, dict.fromkeys(attempts, verdict))

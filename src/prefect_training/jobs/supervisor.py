@@ -17,7 +17,7 @@ from prefect_training.jobs.identity import identify
 from prefect_training.jobs.logs import quote_log
 from prefect_training.jobs.narrator import Narrator
 from prefect_training.jobs.nodes import diagnose
-from prefect_training.jobs.records import Attempt, Elsewhere, Verdict, Withdrawal, latest_attempts, write_off
+from prefect_training.jobs.records import Attempt, Elsewhere, Withdrawal, WriteOff, latest_attempts, write_off
 from prefect_training.jobs.run import Run, Suspending, Wait
 from prefect_training.jobs.secrets import redact
 from prefect_training.jobs.spending import OverTheCap, Purse, format_money, is_billed, open_purse
@@ -231,7 +231,7 @@ class Supervisor:
         """Let the next execution give these jobs a new attempt."""
         execution = self.run.execution
         verdicts = {
-            job.attempt: Verdict(execution=execution, reason=reason, state=job.result and job.result.state)
+            job.attempt: WriteOff(execution=execution, reason=reason, state=job.result and job.result.state)
             for job in jobs
         }
         write_off(self.backend.files, verdicts)

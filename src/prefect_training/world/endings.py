@@ -41,7 +41,7 @@ def is_echo(error: str) -> bool:
     return bool(_ECHO.search(error))
 
 
-class Ending(NamedTuple):
+class RankEnding(NamedTuple):
     """How and when one rank ended."""
 
     rank: int
@@ -76,5 +76,8 @@ class Ending(NamedTuple):
         return "\n".join([*lines, ""])
 
 
-def decisive(endings: Iterable[Ending]) -> Ending:
+def decisive(endings: Iterable[RankEnding]) -> RankEnding:
     return min(endings, key=lambda ending: (KINDS.index(ending.kind), ending.time, ending.rank))
+
+
+Ending = RankEnding  # Its released name.

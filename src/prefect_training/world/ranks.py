@@ -113,7 +113,7 @@ class Rank:
         for stream in self.streams:
             os.close(stream.inlet)
 
-    def ending(self, warned: bool, stopped: bool) -> endings.Ending:
+    def ending(self, warned: bool, stopped: bool) -> endings.RankEnding:
         """Call once the process has ended. `stopped` says that the launcher asked it to."""
         status = self.process.returncode
         output, errors, traceback = (stream.drain() for stream in self.streams)
@@ -131,7 +131,7 @@ class Rank:
         if traceback and status < 0:
             status = 1  # It had failed already, and was killed or crashed on its way out.
         quoted = text if kind in (endings.FAILED, endings.ECHO) else ""
-        return endings.Ending(self.world.rank, self.world.host, kind, status, time.time(), quoted)
+        return endings.RankEnding(self.world.rank, self.world.host, kind, status, time.time(), quoted)
 
 
 def _prepare_child(command: Command) -> None:

@@ -10,7 +10,7 @@ from itertools import accumulate
 from math import inf
 from typing import Any
 
-from prefect_training.world.endings import ECHO, FAILED, HUNG_STATUS, PAUSED, Ending, decisive
+from prefect_training.world.endings import ECHO, FAILED, HUNG_STATUS, PAUSED, RankEnding, decisive
 from prefect_training.world.log import Log, Observer
 from prefect_training.world.model import World
 from prefect_training.world.peers import Link
@@ -46,7 +46,7 @@ class RankKeeper:
         self.size = sum(counts)
         self.ranks_of = [range(end - count, end) for count, end in zip(counts, accumulate(counts))]
         self.running: list[Rank] = []
-        self.endings: dict[int, Ending] = {}
+        self.endings: dict[int, RankEnding] = {}
         self.selector = selectors.DefaultSelector()
         self.silence = silence
         self.warned = self.interrupted = self.stopping = self.hung = False
@@ -114,7 +114,7 @@ class RankKeeper:
 
     def _receive(self, message: Any, source: Link) -> None:
         if message not in (ALIVE, HUNG):
-            self._record(Ending(*message), source)
+            self._record(RankEnding(*message), source)
         elif self.silence:
             self.hung |= message == HUNG
             self.silence.hear(is_own=False)
@@ -164,9 +164,9 @@ class RankKeeper:
             host = self.node.hosts[node] if self.node.hosts else f"node {node}"
             for rank in self.ranks_of[node]:
                 text = "Its launcher vanished: the node went down, or something killed the job there."
-                self._record(Ending(rank, host, FAILED, 1, time.time(), text))
+                self._record(RankEnding(rank, host, FAILED, 1, time.time(), text))
 
-    def _record(self, ending: Ending, source: Link | None = None) -> None:
+    def _record(self, ending: RankEnding, source: Link | None = None) -> None:
         if self.endings.setdefault(ending.rank, ending) is not ending:
             return
         self._tell(ending, source)
