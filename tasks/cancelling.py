@@ -3,9 +3,9 @@
 The server has a note of each compute that the run used, and each compute has the record of its jobs.
 """
 
-from collections.abc import Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextvars import copy_context
+from functools import partial
 from uuid import UUID
 
 import httpx
@@ -17,6 +17,7 @@ from prefect_training.blocks.compute import Compute, from_note
 from prefect_training.errors import InvalidInput, TrainingError
 from prefect_training.jobs.identity import digest
 from prefect_training.jobs.run import Run
+from prefect_training.jobs.side_by_side import side_by_side
 from prefect_training.jobs.stopping import stop_run
 
 _NOTE_PREFIX = "training-compute-"
@@ -64,24 +65,30 @@ def stop_jobs_of(
 ) -> list[str]:
     """A compute that is slow or cannot be reached holds up no other, and neither does the server."""
 
-    def stop_on(compute: Compute | str) -> list[str]:
-        backend = (compute if isinstance(compute, Compute) else from_note(compute)).routed()
-        return stop_run(backend, run, str(run_id), sparing)
+    computes = {note_of(compute): compute for compute in known}
+    context, stopped, errors = copy_context(), set[str](), list[str]()
 
-    def read_notes() -> set[str]:
+    def all_at_once(steps: Sequence[Callable[[], None]]) -> None:
+        def take(step: Callable[[], None]) -> None:
+            try:
+                context.copy().run(step)
+            except Exception as error:
+                errors.append(str(error))
+
+        side_by_side(take, steps, len(steps))
+
+    def stop_on(compute: Compute | str) -> None:
+        backend = (compute if isinstance(compute, Compute) else from_note(compute)).routed()
+        stopped.update(stop_run(backend, run, str(run_id), sparing))
+
+    def stop_on_the_others() -> None:
         with get_client(sync_client=True) as client:
             notes = client.filter_flow_run_input(run_id, _NOTE_PREFIX, _MOST_NOTES, set())
-        return {note.value for note in notes}
+        all_at_once([partial(stop_on, note) for note in {note.value for note in notes} - computes.keys()])
 
-    computes = {note_of(compute): compute for compute in known}
-    with ThreadPoolExecutor(_MOST_NOTES) as pool:
-        stops = [pool.submit(copy_context().run, stop_on, compute) for compute in computes.values()]
-        noted = pool.submit(copy_context().run, read_notes)
-        for note in set() if noted.exception() else noted.result() - computes.keys():
-            stops.append(pool.submit(copy_context().run, stop_on, note))
-    failures = [noted.exception(), *(step.exception() for step in stops)]
-    if errors := [str(error) for error in failures if error]:
+    all_at_once([*(partial(stop_on, compute) for compute in computes.values()), stop_on_the_others])
+    if errors:
         raise TrainingError(
             f"{' '.join(errors)} Some jobs may still be running: see `prefect-training jobs list`."
         )
-    return sorted({name for step in stops for name in step.result()})
+    return sorted(stopped)

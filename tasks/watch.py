@@ -255,8 +255,10 @@ class Watch:
                         client.set_flow_run_state(run_id, Cancelled(message=_CANCELLED))
                     self._closed.add(run_id)
 
-    def _finish(self) -> None:
-        """The process is ending, perhaps by a Cancel or Ctrl-C that struck in the flow's own code."""
+    def _delay_the_exit(self) -> None:
+        """The process may end by a Cancel or Ctrl-C that struck in the flow's own code."""
+        while self._thread.is_alive() and threading.main_thread().is_alive():
+            threading.main_thread().join(_SECONDS_BETWEEN_LOOKS)
         if self.deployed and not (
             self._leavings or self._run_count > 1 or self._cancelled or self.is_suspended
         ):
@@ -281,6 +283,8 @@ def watch_over(flow_run: FlowRun, lineage: Lineage, top: FlowRun) -> Watch:
         watch._in_process[lineage] = flow_run
         if not known:
             watch._thread.start()
+            # Python waits for such a thread even in the processes of `Flow.serve`, which skip `atexit`.
+            threading.Thread(target=watch._delay_the_exit, daemon=False).start()
             repeat_lost_signals()
     on_main_thread = threading.current_thread() is threading.main_thread()
     if on_main_thread and signal.getsignal(_WAKE_SIGNAL) is signal.SIG_DFL:
@@ -328,14 +332,3 @@ def _end_cancelled_flow(*_: object) -> None:
     for watch in list(_watches.values()):
         if any(context.flow_run.id in lineage for lineage in watch._in_process.copy()):
             watch.raise_if_stopping(())
-
-
-def _finish_all() -> None:
-    for watch in list(_watches.values()):
-        watch._finish()
-
-
-# Unlike `atexit`, this also runs in the processes of `Flow.serve`, and while thread pools still work.
-# A thread that outlives the main one is too late: the pools of `stop_jobs_of`, S3 and SSH refuse it.
-with suppress(RuntimeError):
-    threading._register_atexit(_finish_all)  # type: ignore[attr-defined]

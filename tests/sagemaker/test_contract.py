@@ -9,6 +9,7 @@ import pytest
 
 from prefect_training import InvalidInput, Job, JobFailed, JobState, StaleResult, WaitTimedOut
 from prefect_training.jobs.run import Run
+from prefect_training.jobs.stopping import record_jobs, stop_run
 from prefect_training.jobs.supervisor import Supervisor
 from tests.support.aws.instances import Outcome
 from tests.support.contract import execution, run
@@ -78,6 +79,17 @@ def test_a_cancelled_job_fails_its_waiter_and_runs_again_in_the_next_execution(a
         waiter.run_all([script()])
     release(aws)
     assert (run(backend, script())[0].attempt, len(jobs)) == (2, 2)
+
+
+def test_a_job_is_stopped_while_python_exits(aws, backend, script, jobs, monkeypatch):
+    hold(aws)
+    supervisor = execution(backend)
+    handle = supervisor.start(script())
+    record_jobs(backend().files, ["exiting"], [supervisor.adopt(handle).attempt])
+    with monkeypatch.context() as exiting:
+        exiting.setattr("concurrent.futures.thread._shutdown", True)
+        stop_run(backend(), Run("exiting"), "exiting")
+    assert jobs[handle.job_id]["TrainingJobStatus"] in ("Stopping", "Stopped")
 
 
 def test_a_cancel_that_comes_too_late_keeps_the_result(backend, script):

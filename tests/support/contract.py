@@ -10,6 +10,7 @@ import pytest
 
 from prefect_training import InvalidInput, Job, JobFailed, JobState, StaleResult, Training, WaitTimedOut
 from prefect_training.jobs.run import Run
+from prefect_training.jobs.stopping import record_jobs, stop_run
 from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.training.result import TrainingResult
 from tests.support.processes import eventually
@@ -109,6 +110,16 @@ class OnceContract:
         counter.release()
         assert run(backend, counter.waiting_job())[0].attempt == 2
         assert counter.runs() == 2
+
+    def test_a_job_is_stopped_while_python_exits(self, backend, counter, monkeypatch):
+        supervisor = execution(backend)
+        attempt = supervisor.adopt(supervisor.start(counter.waiting_job())).attempt
+        record_jobs(backend().files, ["exiting"], [attempt])
+        eventually(counter.runs)
+        with monkeypatch.context() as exiting:
+            exiting.setattr("concurrent.futures.thread._shutdown", True)
+            assert stop_run(backend(), Run("exiting"), "exiting") == [attempt.job_name]
+        eventually(lambda: backend().poll([attempt])[0].state is JobState.CANCELLED)
 
     def test_a_cancel_that_comes_too_late_keeps_the_result(self, backend, counter):
         handle = execution(backend).start(counter.job())

@@ -133,7 +133,9 @@ class Backend(ABC):
 
     @abstractmethod
     def cancel(self, attempts: Sequence[Attempt]) -> None:
-        """Ask each attempt to stop. One that has not started never will, and polls as cancelled."""
+        """Ask each attempt to stop. One that has not started never will, and polls as cancelled.
+
+        This and `poll` may be called while Python exits, when a `ThreadPoolExecutor` takes no work."""
 
     def withdraw(self, attempt: Attempt) -> bool:
         """Cancel the attempt unless it has started, and say whether it is cancelled so. Safe to repeat.

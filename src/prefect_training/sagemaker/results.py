@@ -4,7 +4,6 @@ import math
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -12,6 +11,7 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from prefect_training.errors import InvalidInput, TransientError
+from prefect_training.jobs.side_by_side import side_by_side
 from prefect_training.jobs.states import JobState
 from prefect_training.sagemaker import logs
 from prefect_training.sagemaker.aws import Aws, Json, Refused
@@ -257,10 +257,9 @@ def _details(job: TuningJob, summaries: Sequence[Json]) -> list[Json]:
             record = hit["TrainingJob"]
             if record.get("TrainingJobStatus") in _ENDED and "BillableTimeInSeconds" in record:
                 found[record["TrainingJobName"]] = record
-    with ThreadPoolExecutor(_THREADS) as pool:
-        return list(
-            pool.map(lambda s: found.get(s["TrainingJobName"]) or _describe_trial(job.aws, s), summaries)
-        )
+    return side_by_side(
+        lambda s: found.get(s["TrainingJobName"]) or _describe_trial(job.aws, s), summaries, _THREADS
+    )
 
 
 def _describe_trial(aws: Aws, summary: Json) -> Json:

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from prefect_training.files.walk import listing_of
 from prefect_training.jobs.files import Files
 from prefect_training.jobs.identity import digest
 from prefect_training.jobs.records import Record
+from prefect_training.jobs.side_by_side import side_by_side
 from prefect_training.sagemaker.aws import Aws, Json, Refused, explained, split_uri
 from prefect_training.sagemaker.download import fetch
 from prefect_training.sagemaker.local_data import address_of, left_out_of_format_1, named
@@ -61,8 +61,7 @@ class S3Files(Files):
         self._listings: dict[str, dict[str, str]] = {}
 
     def read(self, locations: Sequence[str]) -> list[bytes | None]:
-        with ThreadPoolExecutor(_THREADS) as pool:
-            return list(pool.map(self._read, locations))
+        return side_by_side(self._read, locations, _THREADS)
 
     def publish(self, contents: Mapping[str, bytes], *, private: bool = False) -> list[bytes]:
         return [self._publish(location, content) for location, content in contents.items()]

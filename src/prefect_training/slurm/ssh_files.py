@@ -5,7 +5,6 @@ import posixpath
 import re
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +16,7 @@ from prefect_training.files.upload import Upload
 from prefect_training.files.walk import listing_of
 from prefect_training.jobs.files import PosixFiles, not_shown_yet, through_hiccups
 from prefect_training.jobs.identity import digest
+from prefect_training.jobs.side_by_side import side_by_side
 from prefect_training.slurm.ssh import Connection
 
 _PIECE_BYTES = 1 << 20
@@ -26,8 +26,7 @@ _SYSTEM_ERROR = re.compile(r"\[Errno \d+\] ([^:.]+)")
 
 def _for_each(files: Iterable[Sequence[Any]], transfer: Callable[[str, int, int], None]) -> None:
     """Several at once, or each small file would cost a whole round trip."""
-    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-        list(pool.map(lambda facts: transfer(facts[0], facts[1], facts[3]), files))
+    side_by_side(lambda facts: transfer(facts[0], facts[1], facts[3]), files, _FILES_AT_ONCE)
 
 
 class SshFiles(PosixFiles):
