@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from prefect_training.errors import InvalidInput
 from prefect_training.jobs.fingerprint import Fingerprint
-from prefect_training.jobs.records import Verdict, write_off
+from prefect_training.jobs.records import WriteOff, write_off
 from prefect_training.jobs.run import Run
 from prefect_training.jobs.states import JobState
 from prefect_training.tuning.description import Tuning
@@ -47,7 +47,7 @@ def reopen(ledger: Ledger, entries: list[TrialRecords], tuning: Tuning, now: Fin
 
 def _ask_again(ledger: Ledger, entries: list[TrialRecords], ended: Mapping[int, Told]) -> None:
     # Not in this execution's name, which would make the verdict final for it.
-    verdict = Verdict(execution="reopened", reason="rejected", state=JobState.FAILED)
+    verdict = WriteOff(execution="reopened", reason="rejected", state=JobState.FAILED)
     failed = [told for told in ended.values() if told.trial.state == "failed" and not told.trial.learned_from]
     write_off(ledger.files, {told.attempt: verdict for told in failed})
     for number in ended:

@@ -1,16 +1,14 @@
-"""Drives a search whose trials are jobs: resumes it, keeps it within its budget and records each trial."""
+"""Drives a search whose trials are jobs, step by step: within its budget, and recording each trial."""
 
 import math
-import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from prefect_training.errors import TrainingError
 from prefect_training.jobs import stopping
 from prefect_training.jobs.backend import Backend
 from prefect_training.jobs.fingerprint import Fingerprint
-from prefect_training.jobs.identity import identify, label
-from prefect_training.jobs.records import Attempt, latest_attempts, read_verdicts
+from prefect_training.jobs.records import Attempt, read_verdicts
 from prefect_training.jobs.routing import Routed
 from prefect_training.jobs.run import Run
 from prefect_training.jobs.spending import Purse
@@ -19,14 +17,10 @@ from prefect_training.jobs.supervisor import Supervisor
 from prefect_training.jobs.tracked import Tracked
 from prefect_training.training.metric_reader import MetricReader
 from prefect_training.tuning.bad_nodes import BadNodes
-from prefect_training.tuning.carrying import to_carry
-from prefect_training.tuning.catching_up import require_current
 from prefect_training.tuning.description import Tuning
-from prefect_training.tuning.edits import refuse_edit, renewed_identity
-from prefect_training.tuning.keys import record_opening
-from prefect_training.tuning.ledger import STOPPING, Carried, Ledger, Told, TrialRecords, trial_identity
+from prefect_training.tuning.ledger import STOPPING, Carried, Told, TrialRecords, trial_identity
+from prefect_training.tuning.opening import Opened, Opener, was_stopped
 from prefect_training.tuning.placement import Placement
-from prefect_training.tuning.reopening import reopen
 from prefect_training.tuning.result import TuningFailed, TuningResult
 from prefect_training.tuning.search import Search
 from prefect_training.tuning.stored import StoredSearch
@@ -38,18 +32,16 @@ from prefect_training.tuning.wording import why_nothing_worked
 _FAILURES_TO_GIVE_UP = 5
 # How often running trials are shown, and a wish to stop the search is looked for.
 _SECONDS_BETWEEN_LOOKS = 5.0
-_LARGE_GRID = 100_000
 
 
 class Study:
     """One search, on any back end that runs trainings."""
 
     def __init__(self, tuning: Tuning, backend: Backend, run: Run) -> None:
-        own = identify(tuning, run.scope, backend.place)
-        self._identity = renewed_identity(tuning, label(tuning.title, own), backend.files, run) or own
+        opener = self._opener = Opener(tuning, backend, run)
+        self._identity, self._ledger = opener.identity, opener.ledger
         self._tuning, self._backend, self._run = tuning, backend, run
         self._parallel = tuning.max_parallel or backend.default_parallel(tuning.training.resources)
-        self._ledger = Ledger(backend.files, label(tuning.title, self._identity))
         purse = self._purse = Purse(backend, self._ledger.spending, tuning.max_cost)
         self._supervisor = Supervisor(
             backend, run, narrate=False, is_useful=self._has_a_value, keeps_old_checkpoints=False, purse=purse
@@ -75,10 +67,10 @@ class Study:
         self._shown, self._next_look = (0, 0), -math.inf
 
     def plan(self) -> str:
-        self._warn_of_the_budget()
-        self._refuse_edit()
+        self._opener.warn_of_the_budget()
+        self._opener.refuse_edit()
         self._check_placement()
-        if carried := to_carry(self._ledger, self._tuning, self._backend, self._run):
+        if carried := self._opener.to_carry():
             self._search.follow(carried.source, carried.again)
         training = trial_training(self._tuning, 0, self._search.suggest(0))
         return self._supervisor.plan(training, trial_identity(self._identity, 0))
@@ -93,7 +85,7 @@ class Study:
 
     def drive(self, on_progress: Callable[[TuningResult], None]) -> TuningResult:
         fingerprint, offer = self._check()
-        with self._sole_driver(), self._releasing(), self._supervisor.guard():
+        with self._opener.sole_driver(), self._releasing(), self._supervisor.guard():
             self._open(fingerprint, offer)
             self._supervisor.repeat(lambda: self._step(on_progress))
             if self._has_best and not self._is_hopeless():
@@ -117,57 +109,22 @@ class Study:
 
     def _rejected(self, number: int) -> Tracked | None:
         """A trial's job, unless it completed while it was being stopped: then the rerun takes its value."""
-        job, was_stopped = self._jobs[number], self._unsaved[number].trial.state == "stopped"
-        return None if was_stopped and job.result and job.result.state is JobState.COMPLETED else job
+        job, is_stopped = self._jobs[number], self._unsaved[number].trial.state == "stopped"
+        return None if is_stopped and job.result and job.result.state is JobState.COMPLETED else job
 
     def _check(self) -> tuple[Fingerprint, Carried | None]:
         fingerprint = self._backend.check(self._tuning)
-        self._refuse_edit()
+        self._opener.refuse_edit()
         self._check_placement()
-        self._warn_of_the_budget()
-        return fingerprint, to_carry(self._ledger, self._tuning, self._backend, self._run)
+        self._opener.warn_of_the_budget()
+        return fingerprint, self._opener.to_carry()
 
     def _check_placement(self) -> None:
         self._placement.check(self._supervisor.first_submission(self._tuning.program, self._identity))
 
     def _open(self, fingerprint: Fingerprint, offer: Carried | None) -> None:
         self._ledger.open(self._result())
-        self._resume(self._ledger.carried(offer), fingerprint)
-
-    def _warn_of_the_budget(self) -> None:
-        if len(self._tuning.first) > self._budget:
-            self._run.log.warning(f"max_trials leaves room for only {self._budget} of the trials in `first`.")
-        if self._budget > _LARGE_GRID and not self._tuning.max_trials:
-            self._run.log.warning(
-                f"The grid has {self._budget:,} points, and each is a job. "
-                "List fewer values, or use strategy: asha with max_trials."
-            )
-
-    def _refuse_edit(self) -> None:
-        def holds_work(earlier: Ledger) -> bool:
-            search = StoredSearch(self._backend, earlier.id, self._run.scope, self._run)
-            return any(told.trial.state == "completed" for told in search.ended()) or bool(search.living())
-
-        offer = f"With --learn-from {shlex.quote(self._run.scope)} it keeps the trials that still fit."
-        refuse_edit(self._tuning, self._ledger, self._run, holds_work, offer)
-        if self._run.searches is not None:
-            self._run.searches.add(self._ledger.id)
-
-    @contextmanager
-    def _sole_driver(self) -> Iterator[None]:
-        waiting, stops = False, self._ledger.marks("stop")
-        while True:
-            with self._ledger.try_to_drive() as free:
-                # Or whoever waited would take a cancelled search straight up again.
-                if free and waiting and self._ledger.marks("stop") != stops:
-                    raise self._stopped(self._ledger.result())
-                if free:
-                    yield
-                    return
-            if not waiting:
-                self._run.log.info(f"Another process is driving the study {self._ledger.id}. Waiting for it.")
-            waiting = True
-            self._run.sleep(1)
+        self._resume(self._opener.open(fingerprint, offer, self._supervisor))
 
     @contextmanager
     def _releasing(self) -> Iterator[None]:
@@ -179,28 +136,10 @@ class Study:
                 if self._backend.release():
                     self._purse.settle({})
 
-    def _resume(self, carried: Carried | None, fingerprint: Fingerprint) -> None:
-        self._entries = self._ledger.entries()
-        self._ledger.spending.read()
+    def _resume(self, opened: Opened) -> None:
+        self._opening, self._tuning, self._entries, carried, self._budget = opened
         if carried:
             self._search.follow(carried.source, carried.again)
-            if len(self._entries) < len(carried.told):
-                self._ledger.enter(carried.told)
-                self._entries = self._ledger.entries()
-        carried_count = len(carried.told) if carried else 0
-        own_budget = self._tuning.budget_after(carried_count)
-        self._budget = carried_count + own_budget
-        # Recorded as it was given: leave to reuse changed code holds for this one fix.
-        given, self._tuning = (
-            self._tuning,
-            reopen(self._ledger, self._entries, self._tuning, fingerprint, self._run),
-        )
-        self._opening = record_opening(self._ledger, given, self._identity, self._run, own_budget)
-        self._supervisor.insist(
-            lambda: require_current(self._ledger, self._tuning.name, self._identity, self._opening)
-        )
-        # Again, as a cache may have hidden some the first time.
-        self._entries = self._ledger.entries()
         for number, entry in enumerate(self._entries):
             self._search.replay(number, entry.params)
             if entry.told:
@@ -210,20 +149,12 @@ class Study:
                 self._unattached.append(number)
         own = [told for told in self._told.values() if not told.trial.learned_from]
         self._nodes.resume(has_worked=any(told.trial.state in ("completed", "pruned") for told in own))
-        self._cancel_leftovers([told for told in own if told.trial.state != "completed"])
-        if len(self._entries) > carried_count:
+        self._opener.cancel_leftovers([told for told in own if told.trial.state != "completed"])
+        if len(self._entries) > (len(carried.told) if carried else 0):
             self._run.log.info(
                 f"Resuming the study {self._ledger.id}: {len(self._told)} trials are kept, "
                 f"and {len(self._unattached)} unfinished are picked up."
             )
-
-    def _cancel_leftovers(self, ended: Sequence[Told]) -> None:
-        """A driver may have died before it stopped a trial, or after it gave an ended one a new attempt."""
-        named = {told.attempt.folder: told.attempt.number for told in ended}
-        latest = latest_attempts(self._backend.files, list(named)).values()
-        cut_short = [told.attempt for told in ended if told.trial.state in ("pruned", "stopped")]
-        if leftovers := [*cut_short, *(at for at in latest if at.number > named[at.folder])]:
-            self._backend.cancel(leftovers)
 
     def _step(self, on_progress: Callable[[TuningResult], None]) -> bool:
         """Safe to repeat from the top after an outage at any point."""
@@ -310,11 +241,7 @@ class Study:
             alive = [job.attempt for job in self._jobs.values() if not job.result]
             stopping.cancel(self._backend, Run(self._run.scope, STOPPING), alive)
             self._supervisor.stop_all()
-            raise self._stopped(self._result())
-
-    def _stopped(self, result: TuningResult) -> TuningFailed:
-        words = f"The search {self._ledger.id} was stopped by `searches cancel`. Run it again for the rest."
-        return TuningFailed(words, result)
+            raise was_stopped(self._ledger, self._result())
 
     def _start_the_clock(self) -> None:
         """Once the jobs that were left running have been found."""
