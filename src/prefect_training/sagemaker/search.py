@@ -86,15 +86,13 @@ class ServiceSearch:
     """A search that AWS's tuning service runs."""
 
     def __init__(self, tuning: Tuning | Mapping[str, Any], backend: SageMakerBackend, run: Run) -> None:
-        self._work = (
-            tuning.model_copy(update={"name": tuning.title})
-            if isinstance(tuning, Tuning)
-            else TuningRequest.of(tuning)
-        )
-        self._given = tuning
+        # None for a request in AWS's own form, which has no key, cap or budget of ours.
+        self._given = given = tuning if isinstance(tuning, Tuning) else None
+        self._tuning = given and given.model_copy(update={"name": given.title})
+        self._work = self._tuning or TuningRequest.of(dict(tuning))
         self._backend = backend
         self._run = run
-        self._cap = tuning.max_cost if isinstance(tuning, Tuning) else None
+        self._cap = given.max_cost if given else None
         identity = identify(self._work, run.scope, backend.place)
         self._folder = job_folder(backend.files.root, self._work.name, identity)
         self._spending = Spending(backend.files, self._folder)
@@ -115,10 +113,10 @@ class ServiceSearch:
 
     def forecast(self) -> dict[str, str]:
         """What a cap makes of the search. With none, the summary of its request has the worst case."""
-        if not (self._cap and isinstance(self._work, Tuning)):
+        if not (self._cap and self._tuning):
             return {}
         first = self._supervisor.first_submission(self._work)
-        request, budget = self._backend.request_for(first), trial_budget(self._work)
+        request, budget = self._backend.request_for(first), trial_budget(self._tuning)
         worst = format_money(self._allowance(request, first.attempt).worst_trial)
         lines = [
             f"a trial on {self._backend.name}: at most {worst}",
@@ -134,7 +132,7 @@ class ServiceSearch:
         """With `detach` it returns, with no trials, as soon as a tuning job is under way."""
         supervisor = self._supervisor
         self._claim_key(records=True)
-        if isinstance(self._work, Tuning):
+        if self._tuning:
             self._spending.read()
         if history := self._cut_short_at_the_cap():
             return self._presented(history.result, history.jobs[-1])
@@ -175,7 +173,7 @@ class ServiceSearch:
 
     def _claim_key(self, records: bool) -> None:
         # The record has it as it was given, or its labels would be added to its name a second time.
-        if not (isinstance(tuning := self._work, Tuning) and isinstance(given := self._given, Tuning)):
+        if not ((tuning := self._tuning) and (given := self._given)):
             return
         self._backend.check(tuning)
         identity = identify(tuning, self._run.scope, self._backend.place)
@@ -200,14 +198,14 @@ class ServiceSearch:
 
     def _cut_short_at_the_cap(self) -> History | None:
         """The trials of a search that was stopped or failed, if no money is left for the rest."""
-        if not (self._cap and isinstance(self._work, Tuning)):
+        if not (self._cap and self._tuning):
             return None
         if not (last := latest_attempts(self._backend.files, [self._folder]).get(self._folder)):
             return None
         (status,) = self._backend.poll([last])
         if status and (not status.state.ended or status.state is JobState.COMPLETED):
             return None
-        history = self._backend.earlier_part(self._work, _after(last))
+        history = self._backend.earlier_part(self._tuning, _after(last))
         return (
             history if history and history.result.best and not self._can_pay_for_more(last, history) else None
         )
@@ -271,14 +269,14 @@ class ServiceSearch:
 
     def _nothing(self, name: str) -> TuningResult:
         fields: Json = {"objective": "objective", "direction": "maximize", "strategy": "", "space": {}}
-        if isinstance(self._work, Tuning):
-            fields = {field: getattr(self._work, field) for field in fields}
+        if self._tuning:
+            fields = {field: getattr(self._tuning, field) for field in fields}
         return TuningResult(name=self._work.name, id=name, trials=[], **fields)
 
     def _presented(self, result: TuningResult, job: TuningJob) -> TuningResult:
         """With the user's own name and ranges, and without the job's secrets."""
         trials = [self._explained(trial) if trial.error else trial for trial in result.trials]
-        space = self._work.space if isinstance(self._work, Tuning) else result.space
+        space = self._tuning.space if self._tuning else result.space
         update = {"name": self._work.name, "space": space, "trials": trials}
         return with_costs(result.model_copy(update=update), job, self._spending, self._cap)
 
@@ -296,8 +294,8 @@ class ServiceSearch:
 
     def _has_budget_left(self, job: Tracked, history: History) -> bool:
         """Whether the job completed under a smaller budget than today's, and today's is not used up."""
-        tuning, last = self._work, history.jobs[-1]
-        if not (isinstance(tuning, Tuning) and _state(job) is JobState.COMPLETED and history.result.best):
+        tuning, last = self._tuning, history.jobs[-1]
+        if not (tuning and _state(job) is JobState.COMPLETED and history.result.best):
             return False
         trials, seconds = trial_budget(tuning), time_budget(tuning) or float("inf")
         trials_then, seconds_then = map(float, last.tags[BUDGET_TAG].split())
@@ -320,24 +318,24 @@ class ServiceSearch:
 
     def _tries_for_instances_again(self, job: Tracked, history: History) -> bool:
         """Whether trials that got no instance are worth another tuning job, as an interruption would be."""
-        work, last, trials = self._work, history.jobs[-1], history.result.trials
+        tuning, last, trials = self._tuning, history.jobs[-1], history.result.trials
         if (
             _state(job) is JobState.CANCELLED
             or not any(map(got_no_instance, history.last_trials))
-            or not work.program.retry.allows(JobState.NODE_FAILED, job.attempt.retried)
+            or not self._work.program.retry.allows(JobState.NODE_FAILED, job.attempt.retried)
         ):
             return False
         if all(map(got_no_instance, trials)):
             return True
         return (
-            isinstance(work, Tuning)
-            and work.strategy != "grid"
+            tuning is not None
+            and tuning.strategy != "grid"
             and bool(history.result.best)
-            and history.trials_spent < trial_budget(work)
-            and (time_budget(work) or float("inf")) - history.seconds_spent >= SHORTEST_SEARCH_SECONDS
+            and history.trials_spent < trial_budget(tuning)
+            and (time_budget(tuning) or float("inf")) - history.seconds_spent >= SHORTEST_SEARCH_SECONDS
             # A result that has stood for a while is not reopened.
             and since_end(last.reply) < _FRESH_SECONDS
-            and not (job.changed_since and not work.training.retry.reuse_changed)
+            and not (job.changed_since and not tuning.training.retry.reuse_changed)
         )
 
     def _fault(self, job: Tracked, history: History) -> str:
@@ -347,7 +345,7 @@ class ServiceSearch:
         failed = [self._explained(trial) for trial in result.trials if trial.error]
         reason = job.status.reason.rstrip(".") if job.status else ""
         if _state(job) is JobState.CANCELLED:
-            resumes = isinstance(self._work, Tuning) and self._work.strategy != "grid"
+            resumes = self._tuning and self._tuning.strategy != "grid"
             return (
                 f"{title} was stopped after {history.trials_spent} finished trials"
                 f"{reason and f': {reason}'}. Run it again to {'do the rest' if resumes else 'start over'}."
