@@ -30,6 +30,9 @@ _SHORTEST_PAUSE = timedelta(seconds=10)
 _PAUSES = tuple(map(parse_duration, ("30s", "2m", "8m", "30m")))
 # Makes an automation that was changed count a run that is already under way.
 _UNDER_WAY_EVENT = f"{TAG}.run.under-way"
+_SILENCE_WORDS = "No heartbeat for"
+# How Prefect's worker reports a run that it gave up on because the server was busy.
+_BUSY_WORDS = "Failed to submit flow run to infrastructure: PrefectHTTPStatusError: Server error '503"
 _SECONDS_TO_LOAD = 2
 _LONGEST_RUN = timedelta(days=365)
 # The server refuses an update that has this field.
@@ -121,7 +124,7 @@ def _with_ours(actions: Sequence[Action], ours: Action) -> list[Action]:
 
 
 def _mark_crashed(silence: timedelta) -> AutomationCore:
-    message = f"No heartbeat for {format_duration(silence)}. Its jobs were left running."
+    message = f"{_SILENCE_WORDS} {format_duration(silence)}. Its jobs were left running."
     return AutomationCore(
         name=f"{TAG}: mark silent runs crashed",
         description="A run whose process was killed would otherwise stay Running for ever.",
@@ -139,6 +142,13 @@ def _retries(retries: int) -> list[AutomationCore]:
     shutdown: Labels = {**counts, "prefect.state-message": SHUTDOWN_MESSAGE}
     restart = _for_each_of_our_runs(shutdown, None, "Cancelled", Posture.Reactive, timedelta(0))
     message = "Retrying, to re-attach to its jobs."
+    # A server with a busy database can act twice on one silence, and so undo the retry before it begins.
+    twice: Labels = {"prefect.state-message": [message, f"{_SILENCE_WORDS}*"]}
+    undone = _for_each_of_our_runs(twice, "AwaitingRetry", "Crashed", Posture.Reactive, timedelta(hours=1))
+    undone.for_each = {*undone.for_each, "prefect.run-count"}
+    # No limit is needed: the worker tries for a minute each time, and the run starts once the server answers.
+    busy: Labels = {"prefect.run-count": "0", "prefect.state-message": f"{_BUSY_WORDS}*"}
+    turned_away = _for_each_of_our_runs(busy, None, "Crashed", Posture.Reactive, timedelta(0))
     return [
         AutomationCore(
             name=f"{TAG}: {name}",
@@ -148,7 +158,7 @@ def _retries(retries: int) -> list[AutomationCore]:
             actions=[ChangeFlowRunState(state=StateType.SCHEDULED, name="AwaitingRetry", message=message)],
         )
         for name, trigger in {
-            "retry crashed runs": crash,
+            "retry crashed runs": _any_of([crash, undone, turned_away]),
             "resume runs after serve restarts": restart,
         }.items()
     ]
@@ -186,9 +196,7 @@ def _wake(suspend_after: str | None) -> AutomationCore:
         name=waking.WAKING,
         description="Resumes a run that gave its worker back while it only waited for its jobs.",
         enabled=not is_off,
-        trigger=CompoundTrigger.model_validate(
-            {"type": "compound", "require": "any", "within": None, "triggers": triggers}
-        ),
+        trigger=_any_of(triggers),
         actions=[ResumeFlowRun(type="resume-flow-run")],
     )
 
@@ -213,6 +221,12 @@ def clean_up(deployment_id: UUID, served: bool) -> AutomationCore:
                 {"type": "run-deployment", "deployment_id": deployment_id, "parameters": {"run_id": run_id}}
             )
         ],
+    )
+
+
+def _any_of(triggers: Sequence[object]) -> CompoundTrigger:
+    return CompoundTrigger.model_validate(
+        {"type": "compound", "require": "any", "within": None, "triggers": triggers}
     )
 
 

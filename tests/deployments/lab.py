@@ -154,10 +154,6 @@ class Run:
     def has_suspended(self, times=1):
         def suspended():
             now = self.read()
-            # A busy SQLite server can refuse the worker's labels, before any code of ours has run.
-            if now.state.is_crashed() and not now.run_count and "503" in now.state.message:
-                self.retry()
-                return False
             assert now.state_name not in ("Failed", "Completed"), self.log()
             return self.states().count("Suspended") >= times
 

@@ -1,5 +1,7 @@
 """The real automations, against runs whose states the tests set as a worker would."""
 
+from functools import partial
+
 import pytest
 from prefect.states import AwaitingRetry, Cancelled, Cancelling, Crashed, Failed, Pending, Running
 
@@ -54,6 +56,32 @@ def test_a_retry_that_cannot_even_start_is_not_retried(new_run, settle):
     go_through(run, Crashed())
     settle()
     assert (run.read().state_name, run.read().run_count) == ("Crashed", 1)
+
+
+def test_a_retry_is_repeated_if_the_server_acts_twice_on_one_silence(new_run, settle):
+    run, silent = new_run(), partial(Crashed, message="No heartbeat for 10m. Its jobs were left running.")
+    for _ in range(RETRIES):
+        go_through(run, Running(), silent())
+        run.reaches("AwaitingRetry")
+        run.set(silent())
+        run.reaches("AwaitingRetry")
+    go_through(run, Running(), silent())
+    settle()
+    assert (run.read().state_name, run.states().count("AwaitingRetry")) == ("Crashed", 2 * RETRIES)
+
+
+def test_a_run_that_a_busy_server_kept_from_starting_is_retried(new_run, settle):
+    refusal = (
+        "Failed to submit flow run to infrastructure: PrefectHTTPStatusError: Server error '{}' "
+        "for url 'http://127.0.0.1:4200/api/flow_runs/fa5214c6-80cd-42dd-9c3f-8b1e1256762b/labels'"
+    )
+    run = new_run()
+    for _ in range(2):
+        go_through(run, Crashed(message=refusal.format("503 Service Unavailable")))
+        run.reaches("AwaitingRetry")
+    go_through(run, Crashed(message=refusal.format("500 Internal Server Error")))
+    settle()
+    assert (run.read().state_name, run.states().count("AwaitingRetry")) == ("Crashed", 2)
 
 
 def test_deploy_can_raise_the_number_of_retries(lab, new_run):
