@@ -4,13 +4,24 @@ import pytest
 
 from tests.deployments.lab import RETRIES, Lab
 from tests.deployments.scene import PATIENCE, Scene
+from tests.support.postgres import postgres
 from tests.support.processes import eventually
 
 
 @pytest.fixture(scope="package")
-def lab(tmp_path_factory, slurm, aws_server):
+def database(tmp_path_factory):
+    """As settings. On SQLite, a request that reads and then writes gets 503 beside any other write."""
+    if os.environ.get("DEPLOY_ON_SQLITE") == "1":
+        yield {}
+        return
+    with postgres(tmp_path_factory.mktemp("postgres") / "log") as url:
+        yield {"PREFECT_API_DATABASE_CONNECTION_URL": url}
+
+
+@pytest.fixture(scope="package")
+def lab(tmp_path_factory, slurm, aws_server, database):
     """Also has the blocks slurm-cluster/lab and sagemaker/lab, and the sample flows as NAME/sample."""
-    lab = Lab(tmp_path_factory.mktemp("lab"), {**os.environ, **aws_server.env})
+    lab = Lab(tmp_path_factory.mktemp("lab"), {**os.environ, **aws_server.env, **database})
     try:
         lab.start("server")
         lab.command("deploy", "--retries", RETRIES, "--suspend-after", "never")

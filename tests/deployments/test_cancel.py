@@ -23,7 +23,7 @@ JOBS = {"mapped": 5, "own_code": 2, "with_subflow": 2, "in_turn": 1}
 
 @pytest.fixture
 def ad_hoc(lab):
-    """Each test starts its own runs: a SQLite server refuses some when a dozen start at once."""
+    """Each test starts its own runs: on SQLite the server refuses some if a dozen start at once."""
     with ExitStack() as stack:
         yield lambda scene, flow: stack.enter_context(lab.ad_hoc(scene, flow))
 
