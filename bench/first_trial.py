@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 3
+ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 5
 DEMO = Path(__file__).parents[1] / "flows" / "hpo.py"
 EMPTY = "from prefect import flow\n\n\n@flow\ndef empty():\n    pass\n\n\nempty()\n"
 
