@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.browser.ui import PATIENCE, UI
-from tests.support.processes import BIN, eventually, free_port, running
+from tests.support.processes import BIN, eventually, free_port, running, skip_unless_required
 
 NO_TRAFFIC = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 OUTSIDE = re.compile(r"^(?!http://127\.0\.0\.1:)")
@@ -26,8 +26,9 @@ def send_until_taken(route):
 @pytest.fixture(scope="package")
 def chromium():
     if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        refuse = pytest.fail if os.environ.get("REQUIRE_BROWSER") == "1" else pytest.skip
-        refuse("chromium is not on PATH; on Debian, run `apt-get install chromium`")
+        skip_unless_required(
+            "REQUIRE_BROWSER", "chromium is not on PATH; on Debian, run `apt-get install chromium`"
+        )
     expect.set_options(timeout=PATIENCE * 1000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=[*NO_TRAFFIC, "--disable-quic"])

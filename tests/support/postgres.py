@@ -8,9 +8,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-import pytest
-
-from tests.support.processes import eventually, free_port, running
+from tests.support.processes import eventually, free_port, running, skip_unless_required
 
 # PostgreSQL refuses to run as root.
 USER = "postgres"
@@ -19,8 +17,9 @@ USER = "postgres"
 def find_programs():
     found = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
     if not found or os.geteuid() != 0:
-        stop = pytest.fail if os.environ.get("REQUIRE_POSTGRES") == "1" else pytest.skip
-        stop("a real PostgreSQL needs root, after `apt-get install postgresql`")
+        skip_unless_required(
+            "REQUIRE_POSTGRES", "a real PostgreSQL needs root, after `apt-get install postgresql`"
+        )
     return found[-1].parent
 
 

@@ -1,5 +1,6 @@
 """Ports, waiting and child processes, for tests that drive real programs."""
 
+import os
 import random
 import signal
 import socket
@@ -10,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 REPOSITORY = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -64,3 +66,8 @@ def running(command, log, **options):
         except subprocess.TimeoutExpired:
             process.kill()
             process.wait()
+
+
+def skip_unless_required(variable, reason):
+    """For a program that is missing. CI sets `variable` to 1, so that no test is left out unseen."""
+    (pytest.fail if os.environ.get(variable) == "1" else pytest.skip)(reason)

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.processes import eventually, free_port, running
+from tests.support.processes import eventually, free_port, running, skip_unless_required
 
 GPUS = {"n1": 2, "n2": 2, "n3": 0}
 ACCOUNTS = "cpu-acct,gpu-acct"
@@ -217,10 +217,10 @@ def require_slurm(accounting):
     lacking = [program for program in needed if not shutil.which(program, path=SEARCH_PATH)]
     lacking += ["root"] * (os.geteuid() != 0)
     if lacking:
-        stop = pytest.fail if os.environ.get("REQUIRE_SLURM") == "1" else pytest.skip
-        stop(
+        skip_unless_required(
+            "REQUIRE_SLURM",
             f"a real Slurm needs {', '.join(lacking)}: run as root, after "
-            "`apt-get install slurm-wlm slurmdbd munge mariadb-server`"
+            "`apt-get install slurm-wlm slurmdbd munge mariadb-server`",
         )
 
 

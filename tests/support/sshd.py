@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.processes import eventually, free_port, running
+from tests.support.processes import eventually, free_port, running, skip_unless_required
 from tests.support.slurm import SEARCH_PATH
 
 
@@ -75,8 +75,9 @@ class LoginNode:
 @contextmanager
 def login_node_of(cluster):
     if not all(shutil.which(program, path=SEARCH_PATH) for program in ("ssh", "sshd")):
-        stop = pytest.fail if os.environ.get("REQUIRE_SLURM") == "1" else pytest.skip
-        stop("a real login node needs `apt-get install openssh-server openssh-client`")
+        skip_unless_required(
+            "REQUIRE_SLURM", "a real login node needs `apt-get install openssh-server openssh-client`"
+        )
     with tempfile.TemporaryDirectory(prefix="sshd-") as folder:
         node = LoginNode(Path(folder), cluster)
         node.start()
